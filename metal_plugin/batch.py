@@ -1,0 +1,50 @@
+"""The record of one step: every scheduled token, packed as a row of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+
+class Span(NamedTuple):
+    """What one sequence adds in a step."""
+
+    position: int  # of its first new token, so also the number already computed
+    length: int
+    tables: Sequence[np.ndarray]  # its block ids, for each of vLLM's cache groups
+    turn: int  # in the scheduler's order. A span may hit blocks that an earlier turn fills.
+
+
+@dataclass(frozen=True)
+class Batch:
+    spans: Sequence[Span]  # shortest first, so that decodes are neighbours
+    cu_rows: np.ndarray  # [spans + 1], the row at which each span starts
+    tokens: mx.array  # [rows, 1]
+    positions: mx.array  # [rows]
+    positions_np: np.ndarray
+    logit_rows: np.ndarray  # the rows that need logits, ascending
+
+    @classmethod
+    def pack(cls, spans: Sequence[Span], tokens: mx.array, num_logits: Sequence[int]) -> "Batch":
+        """`num_logits` says for how many of each span's last rows logits are wanted."""
+        lengths = np.array([span.length for span in spans])
+        cu_rows = cumulative(lengths)
+        positions = ranges(np.array([span.position for span in spans]), lengths)
+        wanted = np.array(num_logits)
+        logit_rows = ranges(cu_rows[1:] - wanted, wanted)
+        return cls(spans, cu_rows, tokens[:, None], mx.array(positions), positions, logit_rows)
+
+
+def cumulative(counts: np.ndarray) -> np.ndarray:
+    """[2, 3] gives [0, 2, 5]."""
+    sums = np.zeros(len(counts) + 1, np.int32)
+    np.cumsum(counts, out=sums[1:])
+    return sums
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The ranges of `counts[i]` integers from `starts[i]`, end to end."""
+    sums = cumulative(counts)
+    return (np.repeat(starts - sums[:-1], counts) + np.arange(sums[-1])).astype(np.int32)

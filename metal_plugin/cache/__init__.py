@@ -1,0 +1,1 @@
+"""What each layer caches, how vLLM accounts for it, and the pool that holds it."""

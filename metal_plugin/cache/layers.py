@@ -1,0 +1,29 @@
+"""What one of a model's caches holds."""
+
+from dataclasses import dataclass
+
+from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    layout: PageFormat
+    window: int = 0  # only this many of the latest tokens are needed
+    chunk: int = 0  # only the tokens since the last multiple of this are needed
+    latent: bool = False  # see Scoring
+    scorings: frozenset[Scoring] = frozenset()  # every way that the model attends to it
+
+    def first_needed(self, position: int) -> int:
+        if self.chunk:
+            return position - position % self.chunk
+        return max(0, position - self.window + 1) if self.window else 0
+
+
+@dataclass(frozen=True)
+class StateLayer:
+    layout: StateFormat
+    entries: tuple[int, ...]  # where in mlx-lm's cache each array goes
+    num_entries: int  # of that cache, some of which may stay empty
+
+
+Layer = AttentionLayer | StateLayer

@@ -1,0 +1,72 @@
+"""Describes a model's layers to vLLM's KV cache manager."""
+
+import math
+from collections.abc import Sequence
+
+from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
+from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVCacheLayerConfig, MambaSpec
+
+from metal_plugin.cache.layers import AttentionLayer, Layer
+from metal_plugin.kernels.interface import STATE_ALIGNMENT
+from shim_torch import torch_dtype
+
+
+def layer_name(index: int) -> str:
+    return f"layers.{index}.cache"
+
+
+def layer_configs(layers: Sequence[Layer], config: VllmConfig) -> dict[str, KVCacheLayerConfig]:
+    return {layer_name(index): _config(layer, config) for index, layer in enumerate(layers)}
+
+
+def cache_groups(layers: Sequence[Layer], config: VllmConfig) -> list[KVCacheGroup]:
+    """The groups that vLLM is going to form."""
+    return get_kv_cache_groups(config, layer_configs(layers, config))
+
+
+def block_bytes(groups: Sequence[KVCacheGroup], overlaid: bool) -> int:
+    """The memory behind one block id. In portable storage only recurrent groups overlay."""
+    shared = [g.page_size_bytes for g in groups if overlaid or g.manager_cls is MambaManager]
+    return max(shared, default=0) + sum(g.page_size_bytes for g in groups) - sum(shared)
+
+
+def request_blocks(groups: Sequence[KVCacheGroup], config: VllmConfig) -> int:
+    """The most block ids that one request holds."""
+    return sum(group.max_allocated_blocks_per_request(config) for group in groups)
+
+
+def common_block_size(groups: Sequence[KVCacheGroup]) -> int:
+    return math.lcm(*(group.block_size for group in groups))
+
+
+def _config(layer: Layer, config: VllmConfig) -> KVCacheLayerConfig:
+    cache = config.cache_config
+    if not isinstance(layer, AttentionLayer):
+        # Without prefix caching, a request keeps its state in one block for good.
+        caching = cache.enable_prefix_caching
+        spec = MambaSpec(
+            block_size=cache.block_size if caching else config.model_config.max_model_len,
+            shapes=layer.layout.shapes,
+            dtypes=tuple(map(torch_dtype, layer.layout.dtypes)),
+            state_alignment=STATE_ALIGNMENT,
+        )
+        return MambaManager.layer_config(spec, enable_prefix_caching=caching)
+    spec = AttentionSpec(
+        block_size=cache.block_size,
+        num_kv_heads=layer.layout.num_heads,
+        head_size=layer.layout.key_size,
+        head_size_v=layer.layout.value_size,
+        dtype=torch_dtype(layer.layout.dtype),
+    )
+    if layer.chunk:
+        return ChunkedLocalAttentionManager.layer_config(spec, attention_chunk_size=layer.chunk)
+    if layer.window:
+        return SlidingWindowManager.layer_config(spec, sliding_window=layer.window)
+    return FullAttentionManager.layer_config(spec)

@@ -1,0 +1,64 @@
+"""Where one step's tokens lie in one cache group's blocks."""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import mlx.core as mx
+import numpy as np
+
+from metal_plugin.batch import Batch, cumulative
+
+Plan = TypeVar("Plan")
+
+
+class Addresses:
+    """Worked out at most once in a step, and shared by the group's layers."""
+
+    def __init__(self, batch: Batch, group: int, block_size: int) -> None:
+        self.batch = batch
+        self.block_size = block_size
+        self.tables = [span.tables[group] for span in batch.spans]
+        self._plans: dict[Hashable, Any] = {}
+
+    @cached_property
+    def table_starts(self) -> np.ndarray:
+        return cumulative(np.array([len(table) for table in self.tables]))
+
+    @cached_property
+    def flat_tables_np(self) -> np.ndarray:
+        return np.concatenate(self.tables)
+
+    @cached_property
+    def flat_tables(self) -> mx.array:
+        return metadata(self.flat_tables_np)
+
+    def new_slots(self, span: int | None) -> np.ndarray:
+        """Where the keys and values of one span go, or with None those of every row."""
+        cu_rows, positions = self.batch.cu_rows, self.batch.positions_np
+        if span is not None:
+            return self.slots_of(span, positions[cu_rows[span] : cu_rows[span + 1]])
+        return self.slots_of(np.repeat(np.arange(len(self.tables)), np.diff(cu_rows)), positions)
+
+    def slots_of(self, spans: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
+        columns, offsets = np.divmod(positions, self.block_size)
+        blocks = self.flat_tables_np[self.table_starts[spans] + columns]
+        return (blocks * self.block_size + offsets).astype(np.int32)
+
+    def plan(self, build: Callable[..., Plan], *arguments: Hashable) -> Plan:
+        """`build(self, *arguments)`, kept for the next layer that asks."""
+        key = (build, *arguments)
+        if key not in self._plans:
+            self._plans[key] = build(self, *arguments)
+        return self._plans[key]
+
+
+def metadata(values: np.ndarray) -> mx.array:
+    """Flat int32 input for a shader.
+
+    MLX binds fewer than 8 elements as `constant` memory, which is another kernel to
+    compile in the middle of serving, so this pads to 8.
+    """
+    flat = np.zeros(max(8, values.size), np.int32)
+    flat[: values.size] = values.reshape(-1)
+    return mx.array(flat)

@@ -1,0 +1,199 @@
+// Causal attention over pages, with an online softmax and no score array.
+//
+// A job is a few consecutive tokens of one sequence against a range of its keys.
+// Its query rows are those tokens times the GROUP query heads of one KV head. A
+// threadgroup takes 8 * FRAGMENTS of these rows, and loads each key and value
+// once for all of them. Its SPLITS SIMD groups divide the head's dimensions.
+//
+// queries  [tokens, KV_HEADS * GROUP, QUERY_SIZE], of any float type
+// tables   the step's block tables, end to end
+// jobs     [jobs, 8], the fields named below
+// scoring  (scale, soft cap)
+// sinks    [KV_HEADS * GROUP], read if SINKS
+// outputs  [rows, KV_HEADS * GROUP, OUTPUT_SIZE] of Out, normalised over the job's keys
+// weights  [rows, KV_HEADS * GROUP], the log of each softmax denominator, for merging
+// grid     (32 * SPLITS * jobs, row tiles, KV_HEADS)
+//
+// A page row is WIDTH elements. Queries meet its first QUERY_SIZE, and the values
+// are the OUTPUT_SIZE from VALUE_AT. WINDOW is 0 when attention has no window.
+
+constexpr int ROWS = 8 * FRAGMENTS;
+constexpr int KEYS = 32;  // keys in a tile
+constexpr int KEY_FRAGMENTS = KEYS / 8;
+// A chunk is 16 dimensions: one vector of 4 for each lane of a fragment row.
+constexpr int KEY_CHUNKS = (QUERY_SIZE + 16 * SPLITS - 1) / (16 * SPLITS);
+constexpr int VALUE_CHUNKS = (OUTPUT_SIZE + 16 * SPLITS - 1) / (16 * SPLITS);
+constexpr int HEADS = KV_HEADS * GROUP;
+
+threadgroup float partial_scores[SPLITS * ROWS * KEYS];
+
+const int lane = int(thread_index_in_simdgroup);
+const int split = int(simdgroup_index_in_threadgroup);
+const int lane_row = fragment_row(lane);
+const int lane_column = fragment_column(lane);
+const int job = int(threadgroup_position_in_grid.x) * 8;
+const int first_row = int(threadgroup_position_in_grid.y) * ROWS;
+const int kv_head = int(threadgroup_position_in_grid.z);
+if (job == 0 && first_row == 0 && kv_head == 0 && split == 0 && lane == 0) {
+  next_fence[0] = fence[0];
+}
+
+const int first_token = jobs[job];
+const int last_row = jobs[job + 1] * GROUP - 1;
+const int first_position = jobs[job + 2];
+const int table = jobs[job + 3];
+const int job_begin = jobs[job + 4];
+const int job_end = jobs[job + 5];
+const int first_output = jobs[job + 6];
+const bool owns_sink = jobs[job + 7] != 0;
+if (first_row > last_row) {
+  return;
+}
+
+// The keys that any of these rows sees. Table entries outside them may be stale.
+const int begin =
+    WINDOW > 0 ? max(job_begin, first_position + first_row / GROUP - WINDOW + 1) : job_begin;
+const int end = min(job_end, first_position + min(first_row + ROWS - 1, last_row) / GROUP + 1);
+
+// Load the queries, transposed. A dot product may take its dimensions in any order, so they
+// follow the order in which the keys' vectors fill the fragments. Spare rows repeat the last.
+float2 query[FRAGMENTS][KEY_CHUNKS][2];
+UNROLL for (int f = 0; f < FRAGMENTS; f++) {
+  UNROLL for (int e = 0; e < 2; e++) {
+    const int row = min(first_row + 8 * f + lane_column + e, last_row);
+    const long at =
+        (long(first_token + row / GROUP) * HEADS + kv_head * GROUP + row % GROUP) * QUERY_SIZE;
+    UNROLL for (int c = 0; c < KEY_CHUNKS; c++) {
+      UNROLL for (int h = 0; h < 2; h++) {
+        const int dim = (split * KEY_CHUNKS + c) * 16 + lane_row / 2 * 4 + 2 * h + lane_row % 2;
+        query[f][c][h][e] = dim < QUERY_SIZE ? scoring[0] * float(queries[at + dim]) : 0.0f;
+      }
+    }
+  }
+}
+
+// From here on, a lane follows query row 8 * f + lane_row of each fragment f.
+float peak[FRAGMENTS];
+float total[FRAGMENTS];  // this lane's share of the denominator
+float2 output[FRAGMENTS][VALUE_CHUNKS][2];
+UNROLL for (int f = 0; f < FRAGMENTS; f++) {
+  peak[f] = NO_SCORE;
+  total[f] = 0.0f;
+  if (SINKS && owns_sink) {
+    peak[f] = float(sinks[kv_head * GROUP + (first_row + 8 * f + lane_row) % GROUP]);
+    total[f] = 0.25f;  // four lanes share a row
+  }
+  UNROLL for (int c = 0; c < VALUE_CHUNKS; c++) {
+    output[f][c][0] = float2(0.0f);
+    output[f][c][1] = float2(0.0f);
+  }
+}
+
+for (int tile = begin; tile < end; tile += KEYS) {
+  // Score: this SIMD group's dimensions of every key against every row. Lanes past
+  // the end repeat the last key, since an unused slot may hold NaN.
+  const device T* rows[KEY_FRAGMENTS];
+  UNROLL for (int k = 0; k < KEY_FRAGMENTS; k++) {
+    if (tile + 8 * k < end) {
+      const int position = min(tile + 8 * k + lane_row, end - 1);
+      rows[k] = row_of<T, PAGE_WORDS, BLOCK, WIDTH>(
+          slab, tables[table + position / BLOCK], kv_head, position % BLOCK);
+      float2 score[FRAGMENTS];
+      UNROLL for (int f = 0; f < FRAGMENTS; f++) {
+        score[f] = float2(0.0f);
+      }
+      UNROLL for (int c = 0; c < KEY_CHUNKS; c++) {
+        const float4 key =
+            load_four<T, QUERY_SIZE>(rows[k], (split * KEY_CHUNKS + c) * 16 + 2 * lane_column);
+        UNROLL for (int f = 0; f < FRAGMENTS; f++) {
+          score[f] = multiply_add(float2(key.x, key.y), query[f][c][0], score[f]);
+          score[f] = multiply_add(float2(key.z, key.w), query[f][c][1], score[f]);
+        }
+      }
+      UNROLL for (int f = 0; f < FRAGMENTS; f++) {
+        const int at = (split * ROWS + 8 * f + lane_column) * KEYS + 8 * k + lane_row;
+        partial_scores[at] = score[f].x;
+        partial_scores[at + KEYS] = score[f].y;
+      }
+    }
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  // Softmax: every SIMD group sums the partial scores and keeps the same running state.
+  float2 share[FRAGMENTS][KEY_FRAGMENTS];
+  UNROLL for (int f = 0; f < FRAGMENTS; f++) {
+    const int own_position = first_position + (first_row + 8 * f + lane_row) / GROUP;
+    float new_peak = peak[f];
+    UNROLL for (int k = 0; k < KEY_FRAGMENTS; k++) {
+      UNROLL for (int e = 0; e < 2; e++) {
+        const int key = 8 * k + lane_column + e;
+        const int distance = own_position - (tile + key);
+        float score = NO_SCORE;
+        if (tile + key < end && distance >= 0 && (WINDOW == 0 || distance < WINDOW)) {
+          score = 0.0f;
+          UNROLL for (int s = 0; s < SPLITS; s++) {
+            score += partial_scores[(s * ROWS + 8 * f + lane_row) * KEYS + key];
+          }
+          if (SOFT_CAP) {
+            score = scoring[1] * precise::tanh(score / scoring[1]);
+          }
+        }
+        share[f][k][e] = score;
+        new_peak = max(new_peak, score);
+      }
+    }
+    new_peak = row_max(new_peak);
+    const float decay = fast::exp(peak[f] - new_peak);
+    peak[f] = new_peak;
+    total[f] *= decay;
+    UNROLL for (int k = 0; k < KEY_FRAGMENTS; k++) {
+      UNROLL for (int e = 0; e < 2; e++) {
+        const float score = share[f][k][e];
+        const float weight = score == NO_SCORE ? 0.0f : fast::exp(score - new_peak);
+        share[f][k][e] = weight;
+        total[f] += weight;
+      }
+    }
+    UNROLL for (int c = 0; c < VALUE_CHUNKS; c++) {
+      output[f][c][0] *= decay;
+      output[f][c][1] *= decay;
+    }
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  // Accumulate: this SIMD group's dimensions of the values.
+  UNROLL for (int k = 0; k < KEY_FRAGMENTS; k++) {
+    if (tile + 8 * k < end) {
+      UNROLL for (int c = 0; c < VALUE_CHUNKS; c++) {
+        const float4 value = load_four<T, OUTPUT_SIZE>(
+            rows[k] + VALUE_AT, (split * VALUE_CHUNKS + c) * 16 + 2 * lane_column);
+        UNROLL for (int f = 0; f < FRAGMENTS; f++) {
+          output[f][c][0] = multiply_add(share[f][k], float2(value.x, value.y), output[f][c][0]);
+          output[f][c][1] = multiply_add(share[f][k], float2(value.z, value.w), output[f][c][1]);
+        }
+      }
+    }
+  }
+}
+
+// Store. A row that saw none of the job's keys gets zeros, and no weight in the merge.
+UNROLL for (int f = 0; f < FRAGMENTS; f++) {
+  const float denominator = row_sum(total[f]);
+  const int row = first_row + 8 * f + lane_row;
+  if (row <= last_row) {
+    const long at = long(first_output + row / GROUP) * HEADS + kv_head * GROUP + row % GROUP;
+    const bool empty = denominator == 0.0f;
+    const float inverse = empty ? 0.0f : 1.0f / denominator;
+    if (split == 0 && lane_column == 0) {
+      weights[at] = empty ? NO_SCORE : peak[f] + precise::log(denominator);
+    }
+    UNROLL for (int c = 0; c < VALUE_CHUNKS; c++) {
+      const int dim = (split * VALUE_CHUNKS + c) * 16 + 2 * lane_column;
+      if (dim < OUTPUT_SIZE) {
+        UNROLL for (int i = 0; i < 4; i++) {
+          outputs[at * OUTPUT_SIZE + dim + i] = Out(output[f][c][i / 2][i % 2] * inverse);
+        }
+      }
+    }
+  }
+}

@@ -1,0 +1,1 @@
+"""Runs Metal shader source on the host, for machines without an Apple GPU."""

@@ -1,0 +1,189 @@
+"""The shaders' twins in plain MLX operations: their reference, and the fallback.
+
+MLX updates an array in place only if nothing unfinished reads it, and otherwise copies all
+of it. So layers never share an array here, and a step starts only when the last has ended.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from metal_plugin.kernels.addresses import Addresses
+from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat
+
+
+class PortablePages:
+    def __init__(self, num_blocks: int, layout: PageFormat, block_size: int) -> None:
+        self._block_size = block_size
+        self._heads = layout.num_heads
+        # Keys, then values. Each is [slots * heads, size], so one gather gives any layout.
+        self.arrays = [
+            mx.zeros((num_blocks * block_size * layout.num_heads, size), layout.dtype)
+            for size in (layout.key_size, layout.value_size)
+        ]
+        mx.eval(self.arrays)
+
+    def write(self, keys: mx.array, values: mx.array, at: Addresses, span: int | None) -> None:
+        rows = at.plan(_written_rows, self._heads, span)
+        for array, new in zip(self.arrays, (keys, values), strict=True):
+            if new.size:
+                array[rows] = new
+
+    def gather(self, at: Addresses, span: int, start: int, stop: int) -> tuple[mx.array, mx.array]:
+        rows = _rows(at.slots_of(span, np.arange(start, stop))[None], self._heads)
+        return self.arrays[0][rows], self.arrays[1][rows]
+
+    def attend(
+        self, queries: mx.array, at: Addresses, scoring: Scoring, sinks: mx.array | None
+    ) -> mx.array:
+        outputs = []
+        for run in at.plan(_runs, self._heads, scoring.window):
+            keys, values = self.arrays[0][run.stored], self.arrays[1][run.stored]
+            if scoring.latent:
+                keys, values = mx.concatenate([keys, values], axis=-1), keys
+            own = queries if run.count == queries.shape[0] else queries[run.row :][: run.count]
+            if run.is_prefill:
+                own = own.swapaxes(0, 2)
+            output = _attention(own, keys, values, run.mask, scoring, sinks).astype(values.dtype)
+            outputs.append(output.swapaxes(0, 2) if run.is_prefill else output)
+        return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
+
+    def block_rows(self, blocks: np.ndarray) -> mx.array:
+        per_block = self._block_size * self._heads
+        return mx.array(blocks[:, None] * per_block + np.arange(per_block))
+
+
+class _Run(NamedTuple):
+    """One call of attention: a span of several tokens, or neighbouring spans of one each."""
+
+    row: int
+    count: int
+    is_prefill: bool
+    stored: mx.array  # [spans, heads, keys], rows of the arrays
+    mask: mx.array | None  # [spans, 1, queries, keys]
+
+
+def _runs(at: Addresses, num_heads: int, window: int) -> list[_Run]:
+    spans = at.batch.spans
+    firsts = np.array([span.position for span in spans])
+    stops = firsts + np.diff(at.batch.cu_rows)
+    starts = np.maximum(firsts - window + 1, 0) if window else 0 * firsts
+
+    def kind(index: int) -> int:
+        # Decodes share a call if padding them at most doubles the work.
+        return (
+            int(stops[index] - starts[index]).bit_length() if spans[index].length == 1 else ~index
+        )
+
+    runs = []
+    for _, group in itertools.groupby(range(len(spans)), kind):
+        members = np.array(list(group))
+        length = spans[members[0]].length
+        start, stop = starts[members, None], stops[members, None]
+        keys = start + np.arange((stop - start).max())
+        # Padding repeats a real key: any other slot may hold NaN, which no mask removes.
+        stored = _rows(at.slots_of(members[:, None], np.minimum(keys, stop - 1)), num_heads)
+        mask = None
+        if length > 1 or (keys >= stop).any():
+            own = mx.array(firsts[members, None] + np.arange(length))[:, None, :, None]
+            seen = mx.array(keys)[:, None, None, :]
+            mask = (seen <= own) & (seen > own - window) if window else seen <= own
+        row = int(at.batch.cu_rows[members[0]])
+        runs.append(_Run(row, length * len(members), length > 1, stored, mask))
+    return runs
+
+
+def _written_rows(at: Addresses, num_heads: int, span: int | None) -> mx.array:
+    return _rows(at.new_slots(span)[:, None], num_heads)
+
+
+def _rows(slots: np.ndarray, num_heads: int) -> mx.array:
+    return mx.array(slots[:, None, :] * num_heads + np.arange(num_heads, dtype=np.int32)[:, None])
+
+
+def _attention(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    mask: mx.array | None,
+    scoring: Scoring,
+    sinks: mx.array | None,
+) -> mx.array:
+    if not scoring.soft_cap:
+        return mx.fast.scaled_dot_product_attention(
+            queries, keys, values, scale=scoring.scale, mask=mask, sinks=sinks
+        )
+    grouped = mx.unflatten(queries.astype(mx.float32), 1, (keys.shape[1], -1))
+    scores = (grouped @ keys[:, :, None].swapaxes(-1, -2)).flatten(1, 2) * scoring.scale
+    scores = scoring.soft_cap * mx.tanh(scores / scoring.soft_cap)
+    if mask is not None:
+        scores = mx.where(mask, scores, -mx.inf)
+    total = mx.logsumexp(scores, axis=-1, keepdims=True)
+    if sinks is not None:
+        total = mx.logaddexp(total, sinks[:, None, None])
+    shares = mx.unflatten(mx.exp(scores - total), 1, (keys.shape[1], -1))
+    return (shares @ values[:, :, None]).flatten(1, 2)
+
+
+class PortableStates:
+    """Immutable arrays by block id, in a dictionary that overlaid layers share."""
+
+    def __init__(
+        self, stored: dict[int, list[mx.array]], unsubmitted: list[mx.array], layout: StateFormat
+    ) -> None:
+        self._stored, self._unsubmitted = stored, unsubmitted
+        self._zeros = [
+            mx.zeros((1, *shape), dtype)
+            for shape, dtype in zip(layout.shapes, layout.dtypes, strict=True)
+        ]
+
+    def read(self, blocks: np.ndarray) -> list[mx.array]:
+        states = [self._zeros if block < 0 else self._stored[block] for block in blocks.tolist()]
+        return [mx.concatenate(list(arrays)) for arrays in zip(*states, strict=True)]
+
+    def write(self, blocks: np.ndarray, arrays: Sequence[mx.array]) -> None:
+        for index, block in enumerate(blocks.tolist()):
+            # A gather, since a slice would keep the whole batch's states alive.
+            own = mx.array([index])
+            self._stored[block] = [array[own] for array in arrays]
+            self._unsubmitted += self._stored[block]
+
+
+class PortableStorage:
+    def __init__(self, num_blocks: int) -> None:
+        self._num_blocks = num_blocks
+        self._pages: list[PortablePages] = []
+        self._states: dict[int, dict[int, list[mx.array]]] = {}
+        self._unsubmitted: list[mx.array] = []
+
+    def pages(
+        self, slab: int, page_bytes: int, layout: PageFormat, block_size: int
+    ) -> PortablePages:
+        self._pages.append(PortablePages(self._num_blocks, layout, block_size))
+        return self._pages[-1]
+
+    def states(self, slab: int, page_bytes: int, layout: StateFormat) -> PortableStates:
+        return PortableStates(self._states.setdefault(slab, {}), self._unsubmitted, layout)
+
+    def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
+        sources, targets = np.array(pairs, np.int32).T
+        copies = [
+            (array, pages.block_rows(targets), array[pages.block_rows(sources)])
+            for pages in self._pages
+            for array in pages.arrays
+            if array.size
+        ]
+        mx.eval([content for _, _, content in copies])
+        for array, rows, content in copies:
+            array[rows] = content
+        for stored in self._states.values():
+            stored.update({new: stored[old] for old, new in pairs if old in stored})
+
+    def submit(self, *results: mx.array) -> mx.array:
+        mx.synchronize()
+        mx.async_eval(*results, self._unsubmitted, [pages.arrays for pages in self._pages])
+        self._unsubmitted.clear()
+        return mx.array(0)  # The next call does the waiting.

@@ -1,0 +1,100 @@
+"""Compares the shaders with their twins, on the shapes that a model is about to use."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from metal_plugin.backend import Backend
+from metal_plugin.batch import Batch, Span
+from metal_plugin.kernels.addresses import Addresses
+from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat, Storage
+from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS, PARTITION
+from metal_plugin.kernels.storage import make_storage
+
+# Of the largest value. In float32, the newest chips multiply matrices with 10-bit mantissas.
+_TOLERANCE = 0.03
+# (position, length) of each step's spans. Between them they launch each variant of each kernel:
+# one row and several, one partition and two, and a prefill.
+_STEPS = (
+    [(0, 1)],
+    [(1, MAX_DECODE_TOKENS)],
+    [(PARTITION + 3, 1)],
+    [(PARTITION + 4, MAX_DECODE_TOKENS), (9, 19)],
+)
+_HISTORY = PARTITION + 3
+
+
+class KernelMismatch(RuntimeError):
+    pass
+
+
+def check_pages(
+    backend: Backend, layout: PageFormat, block_size: int, scorings: Collection[Scoring]
+) -> None:
+    """Raises if a kernel fails to compile or disagrees with its twin."""
+    columns = (_HISTORY + 32) // block_size + 1
+
+    def run(storage: Storage, draw: Callable[..., mx.array]) -> list[mx.array]:
+        pages = storage.pages(0, layout.token_bytes * block_size, layout, block_size)
+        table = np.arange(columns, 0, -1, dtype=np.int32)
+
+        def write(runs: list[tuple[int, int]]) -> Addresses:
+            spans = [Span(position, length, [table], 0) for position, length in runs]
+            rows = sum(span.length for span in spans)
+            batch = Batch.pack(spans, mx.zeros(rows, mx.int32), [0] * len(spans))
+            at = Addresses(batch, 0, block_size)
+            keys = draw((rows, layout.num_heads, 1, layout.key_size), layout.dtype)
+            values = draw((rows, layout.num_heads, 1, layout.value_size), layout.dtype)
+            pages.write(keys, values, at, None)
+            return at
+
+        at = write([(0, _HISTORY)])
+        storage.copy([(columns, columns + 1)])
+        table[0] = columns + 1
+        results = []
+        for runs in _STEPS:
+            at = write(runs)
+            for scoring in scorings:
+                size = layout.key_size + scoring.latent * layout.value_size
+                dtype = mx.float32 if scoring.latent else layout.dtype
+                queries = draw((len(at.batch.positions_np), scoring.num_heads, 1, size), dtype)
+                sinks = draw((scoring.num_heads,), dtype) if scoring.has_sinks else None
+                # Scores of about unit size, which 16-bit rounding leaves comparable.
+                queries = queries / (scoring.scale * size**0.5)
+                results.append(pages.attend(queries, at, scoring, sinks))
+            # No wait between steps: a write must land before the next step's read.
+            storage.submit(*results)
+        return [*results, *pages.gather(at, 0, 0, _HISTORY)]
+
+    _compare(backend, columns + 2, run, f"attention over {layout}")
+
+
+def check_states(backend: Backend, layout: StateFormat) -> None:
+    def run(storage: Storage, draw: Callable[..., mx.array]) -> list[mx.array]:
+        states = storage.states(0, layout.offsets[-1], layout)
+        arrays = zip(layout.shapes, layout.dtypes, strict=True)
+        states.write(np.array([2, 1]), [draw((2, *shape), dtype) for shape, dtype in arrays])
+        storage.submit()
+        storage.copy([(2, 3)])
+        return states.read(np.array([1, -1, 3]))
+
+    _compare(backend, 4, run, f"recurrent state {layout}")
+
+
+def _compare(backend: Backend, num_blocks: int, run: Callable[..., Any], what: str) -> None:
+    def results(backend: Backend) -> list[mx.array]:
+        rng = np.random.default_rng(0)
+        return run(
+            make_storage(backend, num_blocks),
+            lambda shape, dtype: mx.array(rng.standard_normal(shape, np.float32)).astype(dtype),
+        )
+
+    for actual, expected in zip(results(backend), results(Backend.PORTABLE), strict=True):
+        if not expected.size:
+            continue
+        expected = expected.astype(mx.float32)
+        error = (mx.abs(actual - expected).max() / mx.abs(expected).max()).item()
+        if not error <= _TOLERANCE:
+            raise KernelMismatch(f"{what} is off by {error:.2g} of its scale")

@@ -1,0 +1,89 @@
+"""Loads the .metal files and launches them, in order wherever they touch a slab."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+Template = list[tuple[str, Any]]
+Compiler = Callable[..., Callable[..., list[mx.array]]]  # mx.fast.metal_kernel, or the emulator
+
+# Each file's inputs and outputs. All but `merge` also take `slab` and `fence`.
+_SIGNATURES = {
+    "write": ("keys values slots", ""),
+    "gather": ("tables run", "keys values"),
+    "attend": ("queries tables jobs scoring sinks", "outputs weights"),
+    "merge": ("partials weights parts", "outputs"),
+    "read_state": ("blocks", "state"),
+    "write_state": ("blocks state", ""),
+    "copy": ("pairs", ""),
+}
+
+
+def source(name: str) -> str:
+    return Path(__file__).with_name(f"{name}.metal").read_text(encoding="utf-8")
+
+
+@functools.cache
+def _kernel(compiler: Compiler, name: str, touches_slab: bool) -> Callable[..., list[mx.array]]:
+    inputs, outputs = (names.split() for names in _SIGNATURES[name])
+    return compiler(
+        name=f"paged_{name}",
+        input_names=["slab", "fence", *inputs] if touches_slab else inputs,
+        output_names=["next_fence", *outputs] if touches_slab else outputs,
+        header=source("common"),
+        source=source(name),
+    )
+
+
+class Slab:
+    """Device memory for one page of every block id.
+
+    Kernels get only `start`. MLX ends a command buffer once it has bound some 40 million
+    elements, so binding all of a slab would end one at every kernel. No built-in operation
+    may read a slab, since MLX cannot order it after the writes.
+    """
+
+    def __init__(self, num_blocks: int, page_bytes: int) -> None:
+        self.page_words = -(-page_bytes // 16) * 4
+        self.memory = mx.zeros((num_blocks, self.page_words), mx.uint32)
+        # Contiguous, so that MLX binds the slab's own buffer and not a copy.
+        self.start = mx.as_strided(self.memory, (min(16, self.memory.size),), (1,))
+        mx.eval(self.memory, self.start)
+
+
+class Launcher:
+    """Owns the fence.
+
+    Kernels write to slabs behind MLX's back, so each one takes the latest fence as a real
+    input and emits the next. A write happens only if the fence after it is evaluated.
+    """
+
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler = compiler
+        self.fence = mx.zeros((8,), mx.uint32)
+
+    def on_slab(
+        self,
+        name: str,
+        slab: Slab,
+        inputs: Sequence[mx.array],
+        template: Template,
+        grid: tuple[int, int, int],
+        outputs: Sequence[tuple[tuple[int, ...], mx.Dtype]] = (),
+        threadgroup: tuple[int, int, int] | None = None,
+    ) -> list[mx.array]:
+        self.fence, *results = _kernel(self._compiler, name, True)(
+            inputs=[slab.start, self.fence, *inputs],
+            template=[("PAGE_WORDS", slab.page_words), *template],
+            grid=grid,
+            threadgroup=threadgroup or (min(grid[0], 256), 1, 1),
+            output_shapes=[(8,), *(shape for shape, _ in outputs)],
+            output_dtypes=[mx.uint32, *(dtype for _, dtype in outputs)],
+        )
+        return results
+
+    def off_slab(self, name: str, **launch: Any) -> list[mx.array]:
+        return _kernel(self._compiler, name, False)(**launch)

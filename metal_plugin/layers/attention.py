@@ -1,0 +1,92 @@
+"""Paged attention for an unmodified mlx-lm model that is called on a whole packed step.
+
+`update_and_fetch` writes the pages and returns the stand-in itself in place of keys and
+values. The model passes that to `mx.fast.scaled_dot_product_attention`, where our hook
+finds it. A model that computes on its keys instead raises, and is served another way.
+"""
+
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from metal_plugin.cache.layers import AttentionLayer
+from metal_plugin.kernels.addresses import Addresses
+from metal_plugin.kernels.interface import Pages, Scoring
+
+
+class Window(NamedTuple):
+    """Stands for a sliding-window mask."""
+
+    size: int
+
+
+class PagedCache:
+    def __init__(self, layer: AttentionLayer, pages: Pages, at: Addresses) -> None:
+        self._layer, self._pages, self._at = layer, pages, at
+        self.offset = at.batch.positions
+        self.scorings: list[Scoring] = []  # how the model has attended to this
+
+    def make_mask(
+        self, length: int, return_array: bool = False, window_size: int | None = None
+    ) -> Window | None:
+        return Window(window_size) if window_size else None
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
+        # A layer that shares another's keys hands back what that one fetched.
+        if not isinstance(keys, PagedCache):
+            self._pages.write(keys, values, self._at, None)
+        return self.keys_and_values()
+
+    def keys_and_values(self) -> tuple[Any, Any]:
+        if not self._layer.latent:
+            return self, self
+        # An MLA model multiplies its rotary queries by these, the rotary keys, and passes
+        # the scores on as a mask. Against the identity, that mask is those queries, scaled.
+        layout = self._layer.layout
+        return self, self._at.plan(_identity, layout.value_size, layout.dtype)
+
+    def attend(
+        self,
+        queries: mx.array,
+        *,
+        scale: float,
+        mask: Any = None,
+        sinks: mx.array | None = None,
+        soft_cap: float = 0.0,
+    ) -> mx.array:
+        """Attention of `queries`, [rows, heads, 1, size], over each row's own sequence."""
+        layer, window = self._layer, self._layer.window
+        if layer.latent:
+            queries = mx.concatenate([queries.astype(mx.float32) * scale, mask], axis=-1)
+            scale = 1.0
+        elif isinstance(mask, Window):
+            window = min(window or mask.size, mask.size)
+        elif mask is not None:
+            raise TypeError("the model builds an attention mask of its own")
+        if queries.shape[0] != self.offset.size or queries.shape[2] != 1:
+            raise TypeError(f"the model attends with queries of shape {queries.shape}")
+        scoring = Scoring(
+            queries.shape[1], scale, window, soft_cap, sinks is not None, layer.latent
+        )
+        self.scorings.append(scoring)
+        return self._pages.attend(queries, self._at, scoring, sinks)
+
+
+def _identity(at: Addresses, size: int, dtype: mx.Dtype) -> mx.array:
+    return mx.eye(size, dtype=dtype)
+
+
+_mlx_attention = mx.fast.scaled_dot_product_attention
+
+
+def _attention(q: mx.array, k: Any, v: Any, **options: Any) -> mx.array:
+    if not isinstance(k, PagedCache):
+        return _mlx_attention(q, k, v, **options)
+    if v is not k:
+        raise TypeError("the model attends to values that are not those of its keys")
+    return k.attend(q, **options)
+
+
+def install_hook() -> None:
+    """Route attention over stand-ins to their pages. Real arrays still go to MLX."""
+    mx.fast.scaled_dot_product_attention = _attention

@@ -1,0 +1,46 @@
+"""Attention for a model that is called on one sequence at a time, and gets real keys."""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.base import create_causal_mask
+
+from metal_plugin.cache.layers import AttentionLayer
+from metal_plugin.kernels.addresses import Addresses
+from metal_plugin.kernels.interface import Pages
+
+
+class GatheredCache:
+    """Behaves as mlx-lm's caches do, and copies its contents out of the pages."""
+
+    keys: mx.array | None = None
+    values: mx.array | None = None
+
+    def __init__(self, layer: AttentionLayer, pages: Pages, at: Addresses, span: int) -> None:
+        self._layer, self._pages, self._at, self._span = layer, pages, at, span
+        self.offset = at.batch.spans[span].position
+        self.start_position = layer.first_needed(self.offset)
+
+    def make_mask(
+        self, length: int, return_array: bool = False, window_size: int | None = None
+    ) -> mx.array | str | None:
+        window, held = window_size or self._layer.window, self.offset - self.start_position
+        if window and held + length > window:
+            return create_causal_mask(length, held, window_size=window)
+        if length == 1:
+            return None
+        return create_causal_mask(length, held) if return_array else "causal"
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
+        self._pages.write(keys.swapaxes(0, 2), values.swapaxes(0, 2), self._at, self._span)
+        self.offset += keys.shape[2]
+        self.keys, self.values = self._pages.gather(
+            self._at, self._span, self.start_position, self.offset
+        )
+        return self.keys_and_values()
+
+    def keys_and_values(self) -> tuple[Any, Any]:
+        return self.keys, self.values
+
+    def maybe_trim_front(self) -> None:
+        """Only the current chunk was gathered."""

@@ -1,0 +1,1 @@
+"""Facts about the device, and how its memory is divided and wired."""

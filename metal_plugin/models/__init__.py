@@ -1,0 +1,1 @@
+"""Loading mlx-lm's models, and fitting them to the packed step."""

@@ -1,0 +1,111 @@
+"""Builds mlx-lm's model from a checkpoint folder."""
+
+from collections import Counter
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_map_with_path
+from mlx_lm.utils import _get_classes, load_config, load_model
+from tqdm import tqdm
+
+from metal_plugin.models.checkpoint import check_weights
+
+_PIECE_BYTES = 2**29  # Weights are read and converted about this much at a time.
+
+
+def check_architecture(config: dict[str, Any]) -> None:
+    if "model_file" in config:
+        return
+    try:
+        _get_classes(config)
+    except (KeyError, ValueError, AttributeError):
+        raise ValueError(
+            f"mlx-lm {version('mlx-lm')} has no model for the architecture "
+            f"{config.get('architectures')} (model_type {config.get('model_type')!r}). "
+            "Choose another model, or upgrade metal-plugin."
+        ) from None
+
+
+def build_module(
+    folder: Path, dtype: mx.Dtype, overrides: dict[str, Any], trust_remote_code: bool
+) -> nn.Module:
+    """The model in `dtype`, with weights that have not been read yet."""
+    check_weights(folder)
+    config = _with_legacy_rope(_merged(load_config(folder), overrides))
+    check_architecture(config)
+    if "model_file" in config and not trust_remote_code:
+        raise ValueError(
+            f"{folder} defines its model in {config['model_file']}. "
+            "Pass --trust-remote-code if you trust that file."
+        )
+    try:
+        module, _ = load_model(
+            folder, lazy=True, model_config=config, trust_remote_code=trust_remote_code
+        )
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(f"mlx-lm cannot load {folder}: {error}") from error
+    _cast(module, dtype)
+    return module
+
+
+def weight_bytes(module: nn.Module) -> int:
+    return sum(weight.nbytes for _, weight in tree_flatten(module.parameters()))
+
+
+def read_weights(module: nn.Module, progress: bool) -> None:
+    """Evaluate the weights in pieces, so that a conversion never holds the model twice."""
+    piece: list[mx.array] = []
+    options = {"unit": "B", "unit_scale": True, "disable": not progress}
+    with tqdm(desc="Loading weights", total=weight_bytes(module), **options) as bar:
+        weights = [weight for _, weight in tree_flatten(module.parameters())]
+        for weight in weights:
+            piece.append(weight)
+            size = sum(array.nbytes for array in piece)
+            if size >= _PIECE_BYTES or weight is weights[-1]:
+                mx.eval(piece)
+                bar.update(size)
+                piece.clear()
+
+
+def _merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """As vLLM applies --hf-overrides: a sub-config is updated, and anything else replaced."""
+    nested = {
+        key: _merged(config[key], value)
+        for key, value in overrides.items()
+        if key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict)
+    }
+    return config | overrides | nested
+
+
+def _with_legacy_rope(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 saves `rope_parameters`, which most of mlx-lm's models would ignore."""
+    if isinstance(config.get("text_config"), dict):
+        config = config | {"text_config": _with_legacy_rope(config["text_config"])}
+    rope = config.get("rope_parameters")
+    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
+        return config
+    legacy = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if rope.get("rope_type", rope.get("type", "default")) != "default":
+        legacy["rope_scaling"] = config.get("rope_scaling") or dict(rope)
+    return config | legacy
+
+
+def _cast(module: nn.Module, dtype: mx.Dtype) -> None:
+    """Cast the weights, except those that the checkpoint or the model keeps in float32."""
+    sizes: Counter[mx.Dtype] = Counter()
+    for _, weight in tree_flatten(module.parameters()):
+        if mx.issubdtype(weight.dtype, mx.floating):
+            sizes[weight.dtype] += weight.size
+    ((usual, _),) = sizes.most_common(1)
+    may_cast = getattr(module, "cast_predicate", None) or (lambda path: True)
+
+    def cast(path: str, weight: mx.array) -> mx.array:
+        if weight.dtype not in sizes:
+            return weight
+        kept = weight.dtype == mx.float32 and (usual != mx.float32 or not may_cast(path))
+        return weight if kept else weight.astype(dtype)
+
+    module.update(tree_map_with_path(cast, module.parameters()))

@@ -1,0 +1,121 @@
+"""Picks a model's tier at load, by comparing the seam with mlx-lm's own caches."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
+
+from metal_plugin.backend import Backend
+from metal_plugin.batch import Batch, Span
+from metal_plugin.cache.layers import AttentionLayer, Layer
+from metal_plugin.cache.pool import Place, Pool
+from metal_plugin.kernels.paged import shaders_attend
+from metal_plugin.layers.attention import PagedCache
+from metal_plugin.log import logger
+from metal_plugin.models.seam import ServedModel, Tier
+from metal_plugin.models.tracing import UnsupportedModel, trace_model
+
+_PROMPTS = ([11, 29, 17, 43, 23], [31, 13, 47, 19, 37, 41])
+# The chunks of each prompt, by step: ragged prefills, a decode beside a prefill, two decodes.
+_CHUNKS = ((3, 1, 1), (2, 3, 1))
+_BLOCK_SIZE = 4
+# Error in the logits, relative to their spread, that rounding in each type explains.
+_ROUNDING = {mx.float32: 2e-3, mx.float16: 2e-2, mx.bfloat16: 5e-2}
+
+
+def fit_model(module: nn.Module, name: str, dtype: mx.Dtype) -> ServedModel:
+    """The model on the fastest tier that reproduces it. Raises if none does."""
+    try:
+        model = ServedModel(module, trace_model(module))
+        expected = _reference(module, _CHUNKS)
+        if not mx.isfinite(expected).all():
+            raise UnsupportedModel(
+                "its logits are not finite in mlx-lm itself; try another --dtype"
+            )
+    except Exception as error:
+        raise UnsupportedModel(f"Cannot serve {name}: {error}.") from error
+
+    @functools.cache
+    def own_noise() -> float:
+        """How far mlx-lm is from itself when it takes the same prompts in other chunks."""
+        return _distance(_reference(module, [[1] * len(prompt) for prompt in _PROMPTS]), expected)
+
+    failures = []
+    for model.tier in Tier:
+        try:
+            logits, layers = _through_seam(model)
+            distance = _distance(logits, expected)
+            if not (distance <= _ROUNDING[dtype] or distance <= min(3 * own_noise(), 0.25)):
+                raise UnsupportedModel(f"its logits differ from mlx-lm's by {distance:.2g}")
+        except Exception as error:  # An unmodified model can trip on a stand-in in any way.
+            logger.debug("The %s tier failed", model.tier, exc_info=True)
+            failures.append(f"{model.tier}: {str(error).partition(chr(10))[0]}")
+            continue
+        model.layers = layers
+        slower = f" It is slower than the other, which failed ({failures[0]})." if failures else ""
+        logger.info("%s matches mlx-lm on the %s tier.%s", name, model.tier, slower)
+        return model
+    raise UnsupportedModel(f"Cannot serve {name}: no tier reproduces it ({'; '.join(failures)}).")
+
+
+def _reference(module: nn.Module, chunks: Sequence[Sequence[int]]) -> mx.array:
+    """The logits at the end of each of _CHUNKS, prompt by prompt."""
+    logits = []
+    for prompt, lengths, wanted in zip(_PROMPTS, chunks, _CHUNKS, strict=True):
+        cache = make_prompt_cache(module)
+        pieces = np.split(np.array(prompt, np.int32), np.cumsum(lengths)[:-1])
+        every = mx.concatenate([module(mx.array(piece)[None], cache=cache)[0] for piece in pieces])
+        logits.append(every[mx.array(np.cumsum(wanted) - 1)])
+    return mx.concatenate(logits).astype(mx.float32)
+
+
+def _through_seam(model: ServedModel) -> tuple[mx.array, list[Layer]]:
+    """The same logits from a small pool, and the layers with what the run showed of them."""
+    layers = model.trace.layers
+    places = [Place(0, slab, 0) for slab in range(len(layers))]
+    pool = Pool(Backend.PORTABLE, 5, [_BLOCK_SIZE], layers, places)
+    tables = np.array([[3, 1], [2, 4]], np.int32)
+    logits, caches = {}, []
+    for step in range(len(_CHUNKS[0])):
+        spans = [
+            Span(sum(chunks[:step]), chunks[step], [tables[turn]], turn)
+            for turn, chunks in enumerate(_CHUNKS)
+        ]
+        spans.sort(key=lambda span: span.length)
+        tokens = [t for span in spans for t in _PROMPTS[span.turn][span.position :][: span.length]]
+        batch = Batch.pack(spans, mx.array(tokens), [1] * len(spans))
+        if model.tier is Tier.PAGED:
+            caches = model.stand_ins(batch, pool)
+            rows = model.forward_paged(batch, caches)
+        else:
+            rows = model.forward(batch, pool)
+        pool.storage.submit(rows)
+        logits.update({(span.turn, step): row for span, row in zip(spans, rows, strict=True)})
+    if caches:
+        layers = [
+            _as_attended(layer, cache) if isinstance(layer, AttentionLayer) else layer
+            for layer, cache in zip(layers, caches, strict=True)
+        ]
+    return mx.stack([logits[key] for key in sorted(logits)]), layers
+
+
+def _as_attended(layer: AttentionLayer, cache: PagedCache) -> AttentionLayer:
+    # The probe is too short to show these as a difference in the logits.
+    if not cache.scorings:
+        raise UnsupportedModel("it caches keys for something other than attention")
+    if layer.chunk:
+        raise UnsupportedModel("it attends in chunks")
+    if not shaders_attend(layer.layout):
+        raise UnsupportedModel(f"the shaders do not take heads of {layer.layout}")
+    # A model may keep everything and apply its window only through the mask.
+    windows = [scoring.window for scoring in cache.scorings]
+    window = max(windows) if all(windows) else 0
+    return replace(layer, window=window, scorings=frozenset(cache.scorings))
+
+
+def _distance(actual: mx.array, expected: mx.array) -> float:
+    return (mx.sqrt(mx.square(actual - expected).mean()) / expected.std(axis=-1).mean()).item()

@@ -1,0 +1,156 @@
+"""Learns what a model caches by running it, since config keys differ from model to model."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import cache as mlx_caches
+
+from metal_plugin.cache.layers import AttentionLayer, Layer, StateLayer
+from metal_plugin.kernels.interface import PageFormat, StateFormat
+
+
+class UnsupportedModel(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Trace:
+    layers: list[Layer]
+    # mlx-lm's list of caches, with each one's index in `layers`, or None if it stays empty.
+    # A nested list stands for a CacheList.
+    tree: list[Any]
+    backbone: nn.Module  # the innermost module that takes all the caches
+    recurrent: list[nn.Module]  # the innermost modules that take a recurrent cache
+
+    def caches(self, stand_ins: list[Any]) -> list[Any]:
+        """What to pass to the model, given a stand-in for each layer."""
+
+        def fill(node: Any) -> Any:
+            if isinstance(node, list):
+                return mlx_caches.CacheList(*map(fill, node))
+            return mlx_caches.KVCache() if node is None else stand_ins[node]
+
+        return [fill(node) for node in self.tree]
+
+
+@dataclass
+class _Uses:
+    """What happened to one cache."""
+
+    callers: list[list[tuple[nn.Module, bool]]] = field(default_factory=list)
+    fetched: tuple[Any, Any] = (None, None)
+    latent: bool = False
+
+
+def trace_model(model: nn.Module) -> Trace:
+    """Runs a prefill and a decode on mlx-lm's own caches. Nothing is evaluated."""
+    caches = mlx_caches.make_prompt_cache(model)
+    leaves = list(_leaves(caches))
+    uses = [_watch(leaf) for leaf in leaves]
+    attend = mx.fast.scaled_dot_product_attention
+
+    def spy(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
+        for use in uses:
+            if k is v is use.fetched[0] and isinstance(options.get("mask"), mx.array):
+                use.latent = True
+        return attend(q, k, v, **options)
+
+    with mock.patch.object(mx.fast, "scaled_dot_product_attention", spy):
+        model(mx.array([[1, 2, 3]]), cache=caches)
+        model(mx.array([[4]]), cache=caches)
+
+    layers: list[Layer] = []
+    indices, recurrent = {}, {}
+    for leaf, use in zip(leaves, uses, strict=True):
+        if (layer := _describe(leaf, use)) is not None:
+            indices[id(leaf)] = len(layers)
+            layers.append(layer)
+        if isinstance(layer, StateLayer):
+            module, _ = _shared(use.callers)[-1]
+            recurrent[id(module)] = module
+
+    def shape(cache: Any) -> Any:
+        if isinstance(cache, mlx_caches.CacheList):
+            return [shape(inner) for inner in cache.caches]
+        return indices.get(id(cache))
+
+    outer = _shared([callers for use in uses for callers in use.callers])
+    backbone = [model, *(module for module, takes_all in outer if takes_all)][-1]
+    return Trace(layers, [shape(cache) for cache in caches], backbone, list(recurrent.values()))
+
+
+def _leaves(caches: Any) -> Iterator[Any]:
+    for cache in caches:
+        if isinstance(cache, mlx_caches.CacheList):
+            yield from _leaves(cache.caches)
+        elif cache is not None:
+            yield cache
+
+
+def _watch(cache: Any) -> _Uses:
+    uses, kind = _Uses(), type(cache)
+    if kind is mlx_caches.ArraysCache:
+        methods = ["__getitem__", "__setitem__"]
+    elif kind in (mlx_caches.KVCache, mlx_caches.RotatingKVCache, mlx_caches.ChunkedKVCache):
+        methods = ["update_and_fetch"]
+    else:
+        raise UnsupportedModel(f"it keeps a cache of its own kind, {kind.__name__}")
+
+    def watched(name: str) -> Callable[..., Any]:
+        def method(self: Any, *args: Any) -> Any:
+            uses.callers.append(_calling_modules())
+            result = getattr(kind, name)(self, *args)
+            if name == "update_and_fetch":
+                uses.fetched = result
+            return result
+
+        return method
+
+    cache.__class__ = type(kind.__name__, (kind,), {name: watched(name) for name in methods})
+    return uses
+
+
+def _calling_modules() -> list[tuple[nn.Module, bool]]:
+    """The modules being called, outermost first, and whether each has the list of caches."""
+    modules = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        module = frame.f_locals.get("self") if frame.f_code.co_name == "__call__" else None
+        if isinstance(module, nn.Module):
+            modules.append((module, isinstance(frame.f_locals.get("cache"), list)))
+        frame = frame.f_back
+    return modules[::-1]
+
+
+def _shared(stacks: list[list[tuple[nn.Module, bool]]]) -> list[tuple[nn.Module, bool]]:
+    if not stacks:
+        raise UnsupportedModel("it caches nothing")
+    identities: Any = [[id(module) for module, _ in stack] for stack in stacks]
+    return stacks[0][: len(os.path.commonprefix(identities))]
+
+
+def _describe(cache: Any, uses: _Uses) -> Layer | None:
+    if isinstance(cache, mlx_caches.ArraysCache):
+        held = {entry: x for entry, x in enumerate(cache.cache) if x is not None}
+        if not held:
+            return None
+        shapes = tuple(x.shape[1:] for x in held.values())
+        layout = StateFormat(shapes, tuple(x.dtype for x in held.values()))
+        return StateLayer(layout, tuple(held), len(cache.cache))
+    keys, values = uses.fetched
+    if keys is None:
+        return None
+    if getattr(cache, "keep", 0):
+        raise UnsupportedModel("its sliding window also keeps the first tokens")
+    return AttentionLayer(
+        PageFormat(keys.shape[1], keys.shape[3], values.shape[3], keys.dtype),
+        window=getattr(cache, "max_size", 0),
+        chunk=getattr(cache, "chunk_size", 0),
+        latent=uses.latent,
+    )

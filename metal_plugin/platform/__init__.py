@@ -1,0 +1,1 @@
+"""The hooks that vLLM's front end calls: configuration, defaults and refusals."""

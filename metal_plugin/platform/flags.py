@@ -1,0 +1,76 @@
+"""Refuses, at start-up, the flags that the worker would otherwise ignore."""
+
+from importlib.metadata import entry_points
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# flag: (where it lands in VllmConfig, the values that we honour)
+_OFF = (None, False, [], {})
+_HONOURED: dict[str, tuple[str, tuple[Any, ...]]] = {
+    "--tensor-parallel-size": ("parallel_config.tensor_parallel_size", (1,)),
+    "--pipeline-parallel-size": ("parallel_config.pipeline_parallel_size", (1,)),
+    "--data-parallel-size": ("parallel_config.data_parallel_size", (1,)),
+    "--prefill-context-parallel-size": ("parallel_config.prefill_context_parallel_size", (1,)),
+    "--nnodes": ("parallel_config.nnodes", (1,)),
+    "--distributed-executor-backend": ("parallel_config.distributed_executor_backend", ("uni",)),
+    "--enable-expert-parallel": ("parallel_config.enable_expert_parallel", _OFF),
+    "--enable-dbo": ("parallel_config.enable_dbo", _OFF),
+    "--ubatch-size": ("parallel_config.ubatch_size", (0, 1)),
+    "--numa-bind": ("parallel_config.numa_bind", _OFF),
+    "--speculative-config": ("speculative_config", _OFF),
+    "--enable-lora": ("lora_config", _OFF),
+    "--kv-transfer-config": ("kv_transfer_config", _OFF),
+    "--ec-transfer-config": ("ec_transfer_config", _OFF),
+    "--weight-transfer-config": ("weight_transfer_config", _OFF),
+    "--watermark-config": ("watermark_config", _OFF),
+    "--diffusion-config": ("diffusion_config", _OFF),
+    "--aux-output-config or --enable-return-routed-experts": ("aux_output_config.enabled", _OFF),
+    "--profiler-config": ("profiler_config.profiler", _OFF),
+    "--attention-backend": ("attention_config.backend", _OFF),
+    "--moe-backend": ("kernel_config.moe_backend", ("auto",)),
+    "--linear-backend": ("kernel_config.linear_backend", ("auto",)),
+    "--cpu-offload-gb": ("offload_config.uva.cpu_offload_gb", (0,)),
+    "--offload-group-size": ("offload_config.prefetch.offload_group_size", (0,)),
+    "--kv-cache-dtype": ("cache_config.cache_dtype", ("auto",)),
+    "--kv-offloading-size": ("cache_config.kv_offloading_size", _OFF),
+    "--kv-sharing-fast-prefill": ("cache_config.kv_sharing_fast_prefill", _OFF),
+    "--mamba-cache-dtype": ("cache_config.mamba_cache_dtype", ("auto",)),
+    "--mamba-block-size": ("cache_config.mamba_block_size", _OFF),
+    "--use-replayssm": ("cache_config.use_replayssm", _OFF),
+    "--load-format": ("load_config.load_format", ("auto", "safetensors", "hf")),
+    "--model-loader-extra-config": ("load_config.model_loader_extra_config", _OFF),
+    "--safetensors-load-strategy": ("load_config.safetensors_load_strategy", (None, "lazy")),
+    "--runner (embedding and scoring models)": ("model_config.runner_type", ("generate",)),
+    "--model-impl": ("model_config.model_impl", ("auto",)),
+    "--model-class-overrides": ("model_config.model_class_overrides", _OFF),
+    "--hf-config-path": ("model_config.hf_config_path", _OFF),
+    "--quantization": ("model_config.quantization", _OFF),
+    "--quantization-config": ("model_config.quantization_config", _OFF),
+    "--enable-prompt-embeds": ("model_config.enable_prompt_embeds", _OFF),
+    "--logits-processors": ("model_config.logits_processors", _OFF),
+    "--masked-token-ids": ("model_config.masked_token_ids", _OFF),
+    "--return-sampling-mask": ("model_config.return_sampling_mask", _OFF),
+    "--enable-trace-replay": ("model_config.enable_trace_replay", _OFF),
+    "--use-fp64-gumbel": ("model_config.use_fp64_gumbel", _OFF),
+    "--enable-layerwise-nvtx-tracing": ("observability_config.enable_layerwise_nvtx_tracing", _OFF),
+    "--cudagraph-metrics": ("observability_config.cudagraph_metrics", _OFF),
+}
+
+
+def refuse_unsupported_flags(config: "VllmConfig") -> None:
+    refused = [
+        flag for flag, (path, values) in _HONOURED.items() if attrgetter(path)(config) not in values
+    ]
+    model = config.model_config
+    if callable(model.hf_overrides):
+        refused.append("hf_overrides as a function")
+    if entry_points(group="vllm.logits_processors"):
+        refused.append("installed `vllm.logits_processors` plugins")
+    if refused:
+        raise ValueError(
+            f"metal-plugin does not support {', '.join(refused)}. Start without "
+            f"{'it' if len(refused) == 1 else 'them'}."
+        )

@@ -1,0 +1,74 @@
+"""The platform class. It imports no MLX, so that a broken install is reported by a hook."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import psutil
+from vllm.platforms.interface import Platform, PlatformEnum
+
+if TYPE_CHECKING:
+    import torch
+    from vllm.config import VllmConfig
+
+
+class MetalPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    # vLLM passes both to torch. Whatever it makes with torch lives on the CPU.
+    device_name = "cpu"
+    device_type = "cpu"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        from metal_plugin.platform.checks import check_install, check_model
+
+        check_install()
+        if vllm_config.model_config is not None:
+            from metal_plugin.platform.flags import refuse_unsupported_flags
+
+            refuse_unsupported_flags(vllm_config)
+            check_model(vllm_config)
+            # Unless the user chose a length, fit it to the pool instead of failing to start.
+            if vllm_config.model_config.original_max_model_len is None:
+                vllm_config.model_config.original_max_model_len = -1
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "metal_plugin.worker.worker.MetalWorker"
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # Metal does not survive a fork.
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from metal_plugin.platform.requests import refuse_unsupported_request
+
+        refuse_unsupported_request(processed_inputs, params)
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "Metal"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        """vLLM sizes its batches by this, for data centres from 70 GiB up."""
+        return min(psutil.virtual_memory().total, 64 * 2**30)
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """None of vLLM's compiled kernels is used."""
+
+    @classmethod
+    def set_device(cls, device: "torch.device") -> None:
+        """There is one device."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """Sampling keeps no random state on the device."""

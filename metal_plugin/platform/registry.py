@@ -1,0 +1,108 @@
+"""Reads `config.json` for vLLM's front end, which needs no torch model to go with it."""
+
+import logging
+from collections import Counter
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.constants import HF_HUB_OFFLINE
+from transformers import PreTrainedConfig
+from vllm.config.model import try_match_architecture_defaults
+from vllm.model_executor.models import ModelRegistry
+from vllm.platforms import current_platform
+from vllm.transformers_utils import config as vllm_configs
+
+from metal_plugin.backend import VARIABLE
+from metal_plugin.log import logger
+
+_FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class TextModel(torch.nn.Module):
+    """What vLLM's registry takes for a text generator. It is inspected, and never built."""
+
+    def __init__(self, vllm_config: Any, prefix: str = "") -> None:
+        raise TypeError("metal-plugin runs mlx-lm's models, not torch modules")
+
+    def embed_input_ids(self, input_ids: Any) -> None: ...
+
+    def forward(self, input_ids: Any, positions: Any) -> None: ...
+
+    def compute_logits(self, hidden_states: Any) -> None: ...
+
+
+class ConfigParser(vllm_configs.HFConfigParser):
+    def parse(
+        self,
+        model: str | Path,
+        trust_remote_code: bool,
+        revision: str | None = None,
+        code_revision: str | None = None,
+        **kwargs: Any,
+    ) -> tuple[dict[str, Any], PreTrainedConfig]:
+        saved, _ = PreTrainedConfig.get_config_dict(
+            model, revision=revision, token=kwargs.get("token"), local_files_only=HF_HUB_OFFLINE
+        )
+        try:
+            _, config = super().parse(model, trust_remote_code, revision, code_revision, **kwargs)
+        except Exception as error:  # transformers has its own exception types for bad fields.
+            logger.debug("transformers cannot read this config, so it is taken as is: %s", error)
+            config = _plain_config(saved)
+        config.checkpoint = {
+            key: saved[key] for key in ("model_type", "architectures", "model_file") if key in saved
+        }
+
+        # Quantized weights are the worker's business. vLLM would look for CUDA kernels.
+        for section in (config, config.get_text_config()):
+            vars(section).pop("quantization_config", None)
+        if "quantization" in saved:
+            config.dtype = _stored_dtype(str(model), revision) or config.dtype
+
+        config.architectures = config.architectures or ["MLXForCausalLM"]
+        for architecture in config.architectures:
+            match = try_match_architecture_defaults(architecture)
+            if match is None or match[1][0] == "generate":
+                # A class, unlike vLLM's lazy entries, needs no subprocess to inspect it.
+                ModelRegistry.register_model(architecture, TextModel)
+        return {key: saved[key] for key in saved if key != "quantization_config"}, config
+
+
+def register_config_parser() -> None:
+    if not type(current_platform).__module__.startswith("metal_plugin."):
+        raise RuntimeError(
+            f"vLLM chose {type(current_platform).__name__} over metal-plugin. Unset "
+            f"VLLM_TARGET_DEVICE, or set {VARIABLE}=off if that is what you want."
+        )
+    # Under the default's name, since `vllm.LLM` has no hook to choose another by.
+    # vLLM warns of the replacement, which is of no use to a user.
+    log = logging.getLogger(vllm_configs.__name__)
+    was_disabled, log.disabled = log.disabled, True
+    vllm_configs.register_config_parser("hf")(ConfigParser)
+    log.disabled = was_disabled
+
+
+def _plain_config(saved: dict[str, Any]) -> PreTrainedConfig:
+    """Only what the front end reads: lengths, sizes, token ids and the model's names."""
+    config = PreTrainedConfig()
+    for key, value in (saved | (saved.get("text_config") or {})).items():
+        if isinstance(value, int | str | list) and key not in ("layer_types", "torch_dtype"):
+            vars(config)[key] = value
+    config.model_type = saved.get("model_type", "")
+    config.architectures = saved.get("architectures")
+    config.dtype = getattr(torch, saved.get("dtype") or saved.get("torch_dtype") or "bfloat16")
+    return config
+
+
+def _stored_dtype(model: str, revision: str | None) -> torch.dtype | None:
+    """MLX's converter can change the float type and leave `config.json` naming the old one."""
+    sizes: Counter[str] = Counter()
+    try:
+        tensors = vllm_configs.get_safetensors_params_metadata(model, revision=revision)
+    except (OSError, ValueError):
+        return None  # A damaged file is named later, when the weights are checked.
+    for tensor in tensors.values():
+        if tensor.get("dtype") in _FLOAT_TYPES:
+            sizes[tensor["dtype"]] += prod(tensor["shape"])
+    return _FLOAT_TYPES[sizes.most_common(1)[0][0]] if sizes else None

@@ -1,0 +1,1 @@
+"""Turns logits into tokens, in MLX, for rows with different settings."""

@@ -1,0 +1,14 @@
+"""Where torch meets MLX: the MPS device, tensor exchange, and torch's device calls."""
+
+from shim_torch.device import default_device, guard_device_calls, synchronize
+from shim_torch.exchange import mlx_dtype, to_mlx, to_torch, torch_dtype
+
+__all__ = [
+    "default_device",
+    "guard_device_calls",
+    "mlx_dtype",
+    "synchronize",
+    "to_mlx",
+    "to_torch",
+    "torch_dtype",
+]
