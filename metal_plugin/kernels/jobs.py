@@ -17,8 +17,8 @@ PREFILL_TOKENS = 16
 
 
 class Jobs(NamedTuple):
-    table: mx.array  # [count, 8], as attend.metal reads it
-    count: int
+    table: mx.array  # [jobs, 8], as attend.metal reads it
+    num_jobs: int
     max_tokens: int  # of any one job
     num_tokens: int  # that the jobs cover
     num_outputs: int  # rows that the jobs write

@@ -100,7 +100,7 @@ class ShaderPages:
                 shape.scoring if sinks is None else sinks,
             ],
             [*shape.template, ("FRAGMENTS", fragments), ("Out", dtype)],
-            (32 * shape.splits * jobs.count, -(-rows // (8 * fragments)), layout.num_heads),
+            (32 * shape.splits * jobs.num_jobs, -(-rows // (8 * fragments)), layout.num_heads),
             [
                 ((jobs.num_outputs, heads, 1, shape.output_size), dtype),
                 ((max(jobs.num_outputs, 8), heads), mx.float32),

@@ -44,7 +44,9 @@ class PortablePages:
             keys, values = self.arrays[0][run.stored], self.arrays[1][run.stored]
             if scoring.latent:
                 keys, values = mx.concatenate([keys, values], axis=-1), keys
-            own = queries if run.count == queries.shape[0] else queries[run.row :][: run.count]
+            own = (
+                queries if run.num_rows == queries.shape[0] else queries[run.row :][: run.num_rows]
+            )
             if run.is_prefill:
                 own = own.swapaxes(0, 2)
             output = _attention(own, keys, values, run.mask, scoring, sinks).astype(values.dtype)
@@ -60,7 +62,7 @@ class _Run(NamedTuple):
     """One call of attention: a span of several tokens, or neighbouring spans of one each."""
 
     row: int
-    count: int
+    num_rows: int
     is_prefill: bool
     stored: mx.array  # [spans, heads, keys], rows of the arrays
     mask: mx.array | None  # [spans, 1, queries, keys]

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.constants import HF_HUB_OFFLINE
 from safetensors import SafetensorError, safe_open
 from vllm.config import VllmConfig
 
@@ -24,7 +23,6 @@ def fetch(config: VllmConfig) -> Path:
             token=model.hf_token,
             allow_patterns=["*.json", WEIGHTS, *(["*.py"] if model.trust_remote_code else [])],
             ignore_patterns=load.ignore_patterns,
-            local_files_only=HF_HUB_OFFLINE,
         )
     )
 

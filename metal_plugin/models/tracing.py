@@ -1,9 +1,9 @@
 """Learns what a model caches by running it, since config keys differ from model to model."""
 
 import inspect
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 from unittest import mock
 
@@ -131,8 +131,9 @@ def _calling_modules() -> list[tuple[nn.Module, bool]]:
 def _shared(stacks: list[list[tuple[nn.Module, bool]]]) -> list[tuple[nn.Module, bool]]:
     if not stacks:
         raise UnsupportedModel("it caches nothing")
-    identities: Any = [[id(module) for module, _ in stack] for stack in stacks]
-    return stacks[0][: len(os.path.commonprefix(identities))]
+    levels = zip(*stacks, strict=False)
+    shared = takewhile(lambda level: all(module is level[0][0] for module, _ in level), levels)
+    return [level[0] for level in shared]
 
 
 def _describe(cache: Any, uses: _Uses) -> Layer | None:

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 # flag: (where it lands in VllmConfig, the values that we honour)
-_OFF = (None, False, [], {})
+_OFF: tuple[Any, ...] = (None, False, [], {})
 _HONOURED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "--tensor-parallel-size": ("parallel_config.tensor_parallel_size", (1,)),
     "--pipeline-parallel-size": ("parallel_config.pipeline_parallel_size", (1,)),
@@ -47,7 +47,6 @@ _HONOURED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "--model-impl": ("model_config.model_impl", ("auto",)),
     "--model-class-overrides": ("model_config.model_class_overrides", _OFF),
     "--hf-config-path": ("model_config.hf_config_path", _OFF),
-    "--quantization": ("model_config.quantization", _OFF),
     "--quantization-config": ("model_config.quantization_config", _OFF),
     "--enable-prompt-embeds": ("model_config.enable_prompt_embeds", _OFF),
     "--logits-processors": ("model_config.logits_processors", _OFF),

@@ -39,6 +39,13 @@ class MetalPlatform(Platform):
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # Metal does not survive a fork.
 
     @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        raise ValueError(
+            f"metal-plugin does not support --quantization {quant}. Leave it out: a checkpoint's "
+            "own quantization is detected, and `mlx_lm.convert -q` quantizes one that has none."
+        )
+
+    @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from metal_plugin.platform.requests import refuse_unsupported_request
 

@@ -1,6 +1,7 @@
 """Reads `config.json` for vLLM's front end, which needs no torch model to go with it."""
 
 import logging
+import struct
 from collections import Counter
 from math import prod
 from pathlib import Path
@@ -11,6 +12,7 @@ from huggingface_hub.constants import HF_HUB_OFFLINE
 from transformers import PreTrainedConfig
 from vllm.config.model import try_match_architecture_defaults
 from vllm.model_executor.models import ModelRegistry
+from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsPP
 from vllm.platforms import current_platform
 from vllm.transformers_utils import config as vllm_configs
 
@@ -20,15 +22,20 @@ from metal_plugin.log import logger
 _FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
-class TextModel(torch.nn.Module):
-    """What vLLM's registry takes for a text generator. It is inspected, and never built."""
+class TextModel(torch.nn.Module, SupportsLoRA, SupportsPP):
+    """What vLLM's registry takes for a text generator. It is inspected, and never built.
+
+    It claims LoRA and pipelines so that our refusal is the one seen: vLLM's blames the model.
+    """
 
     def __init__(self, vllm_config: Any, prefix: str = "") -> None:
         raise TypeError("metal-plugin runs mlx-lm's models, not torch modules")
 
     def embed_input_ids(self, input_ids: Any) -> None: ...
 
-    def forward(self, input_ids: Any, positions: Any) -> None: ...
+    def make_empty_intermediate_tensors(self, *shape: Any) -> None: ...
+
+    def forward(self, input_ids: Any, positions: Any, *, intermediate_tensors: Any) -> None: ...
 
     def compute_logits(self, hidden_states: Any) -> None: ...
 
@@ -57,8 +64,9 @@ class ConfigParser(vllm_configs.HFConfigParser):
         # Quantized weights are the worker's business. vLLM would look for CUDA kernels.
         for section in (config, config.get_text_config()):
             vars(section).pop("quantization_config", None)
-        if "quantization" in saved:
-            config.dtype = _stored_dtype(str(model), revision) or config.dtype
+        declared = config.dtype or config.get_text_config().dtype
+        if "quantization" in saved or declared is None:
+            config.dtype = _stored_dtype(str(model), revision) or declared or torch.bfloat16
 
         config.architectures = config.architectures or ["MLXForCausalLM"]
         for architecture in config.architectures:
@@ -91,7 +99,7 @@ def _plain_config(saved: dict[str, Any]) -> PreTrainedConfig:
             vars(config)[key] = value
     config.model_type = saved.get("model_type", "")
     config.architectures = saved.get("architectures")
-    config.dtype = getattr(torch, saved.get("dtype") or saved.get("torch_dtype") or "bfloat16")
+    config.dtype = getattr(torch, saved.get("dtype") or saved.get("torch_dtype") or "", None)
     return config
 
 
@@ -100,7 +108,7 @@ def _stored_dtype(model: str, revision: str | None) -> torch.dtype | None:
     sizes: Counter[str] = Counter()
     try:
         tensors = vllm_configs.get_safetensors_params_metadata(model, revision=revision)
-    except (OSError, ValueError):
+    except (OSError, ValueError, struct.error):
         return None  # A damaged file is named later, when the weights are checked.
     for tensor in tensors.values():
         if tensor.get("dtype") in _FLOAT_TYPES:

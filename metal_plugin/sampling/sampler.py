@@ -27,6 +27,8 @@ class Settings(NamedTuple):
 
 def sample(logits: mx.array, settings: Sequence[Settings], positions: Sequence[int]) -> mx.array:
     """One token for each row of `logits`. `positions` are those of the new tokens."""
+    if not settings:
+        return mx.zeros(0, mx.int32)
     tokens = mx.argmax(logits, axis=-1).astype(mx.int32)
     rows = [row for row, own in enumerate(settings) if own.temperature]
     if not rows:

@@ -11,6 +11,7 @@ import numpy as np
 
 from metal_plugin.kernels.emulator.compiler import ShaderError, build
 
+_metal_kernel = mx.fast.metal_kernel  # Bound now, since this class may be put in its place.
 _MAX_THREADS = 1024
 _STACK_BYTES = 32 * 1024 + 64  # The 64 keeps the stacks' tops out of each other's cache sets.
 _GUARD_BYTES = 256
@@ -26,7 +27,7 @@ class EmulatedKernel:
 
     def __init__(self, **definition: Any) -> None:
         self._name = definition["name"]
-        self._real = mx.fast.metal_kernel(**definition)
+        self._real = _metal_kernel(**definition)
         self._variants: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, *, inputs: Sequence[Any], **launch: Any) -> list[mx.array]:
@@ -71,10 +72,11 @@ class EmulatedKernel:
         mx.export_function(events.append, lambda *xs: self._real(inputs=xs, **launch), *arrays)
         (node,) = (event for event in events if event.get("name") == "CustomKernel")
         source = node["arguments"][1]
-        if source.count("[[buffer(") != len(arrays) + len(launch["output_shapes"]):
+        signature = source.rpartition("[[kernel]] void ")[2]
+        if signature.count("[[buffer(") != len(arrays) + len(launch["output_shapes"]):
             raise ShaderError(f"{self._name}: shape and stride buffers are not emulated")
         # PyDLL holds the GIL, which keeps two threads off the shared stacks.
-        dispatch = ctypes.PyDLL(build(source)).dispatch
+        dispatch = ctypes.PyDLL(str(build(source))).dispatch
         dispatch.restype = ctypes.c_char_p
         return dispatch
 

@@ -1,0 +1,7 @@
+"""Speed measurements. They run vLLM as the tests do."""
+
+import os
+
+import tests.support  # noqa: F401
+
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")

@@ -1,0 +1,99 @@
+"""Decode speed through the real engine: against the pool's size, and against mlx-lm.
+
+Run from the repository's root: python -m benchmarks.decode
+"""
+
+import statistics
+import tempfile
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import mlx.core as mx
+from huggingface_hub import snapshot_download
+from mlx_lm.generate import generate_step
+from mlx_lm.utils import load_model
+from vllm import SamplingParams
+
+from tests.support import tiny
+from tests.support.backends import BACKENDS
+from tests.support.engine import engine, prompt
+from tests.support.server import SMOL
+
+ROUNDS = 9
+
+
+def ours(running, tokens, count):
+    """The tokens, and the seconds for each after the first few."""
+    llm_engine = running.llm.llm_engine
+    params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
+    llm_engine.add_request("0", {"prompt_token_ids": tokens}, params)
+    times, new = [], []
+    while llm_engine.has_unfinished_requests():
+        for output in llm_engine.step():
+            new = list(output.outputs[0].token_ids)
+            times.append(time.perf_counter())
+    return new, steady(times)
+
+
+def theirs(model, tokens, count):
+    times, new = [], []
+    for token, _ in generate_step(mx.array(tokens), model, max_tokens=count):
+        new.append(token)
+        times.append(time.perf_counter())
+    mx.synchronize()
+    return new, steady(times)
+
+
+def steady(times):
+    """Both sides run a step ahead, so the first and last intervals are not whole steps."""
+    return (times[-4] - times[3]) / (len(times) - 7)
+
+
+def compare(title, first, second):
+    """Interleaved rounds. Prints both medians, and the first's time over the second's."""
+    rounds = [(first(), second()) for _ in range(ROUNDS + 1)][1:]
+    same = all(a[0] == b[0] for a, b in rounds)
+    ratios = sorted(a[1] / b[1] for a, b in rounds)
+    a, b = (1000 * statistics.median(pair[side][1] for pair in rounds) for side in range(2))
+    print(
+        f"{title}: {a:.2f} ms over {b:.2f} ms a step, ratio {statistics.median(ratios):.2f} "
+        f"({ratios[0]:.2f} to {ratios[-1]:.2f}), {'same' if same else 'DIFFERENT'} tokens",
+        flush=True,
+    )
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        small = tiny.save(
+            Path(scratch), "llama", hidden_size=256, head_dim=64, intermediate_size=512
+        )
+        for backend in BACKENDS:
+            with ExitStack() as stack:
+                runs = [
+                    partial(
+                        ours,
+                        stack.enter_context(
+                            engine(small, backend, record=False, kv_cache_memory_bytes=size)
+                        ),
+                        prompt(0, 64),
+                        128,
+                    )
+                    for size in (2**30, 2**25)
+                ]
+                compare(f"{backend}, 4 layers, a 1 GiB pool over 32 MiB", *runs)
+
+    folder = Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
+    model, _ = load_model(folder)
+    model.set_dtype(mx.float32)
+    with engine(
+        folder, "metal" if mx.metal.is_available() else "portable", record=False
+    ) as running:
+        sides = (partial(theirs, model), partial(ours, running))
+        title = f"{running.worker.backend}, SmolLM2-135M in float32, mlx-lm over ours"
+        compare(title, *(partial(side, prompt(0, 64), 40) for side in sides))
+
+
+if __name__ == "__main__":
+    main()

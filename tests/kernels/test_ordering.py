@@ -1,0 +1,73 @@
+"""The graph that a Mac would run, traced through the real `mx.fast.metal_kernel`."""
+
+import itertools
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from metal_plugin.backend import Backend
+from metal_plugin.batch import Batch, Span
+from metal_plugin.cache.pool import Place, Pool
+from metal_plugin.kernels.shaders import Slab
+from metal_plugin.models.loading import build_module
+from metal_plugin.models.probe import fit_model
+
+# (position, length) of two sequences: prefills, a mixed step, then decodes over two partitions
+STEPS = [[(0, 20), (0, 270)], [(20, 1), (270, 12)], [(21, 1), (282, 1)]]
+
+
+def traced_steps(folder):
+    model = fit_model(build_module(folder, mx.float32, {}, False), "model", mx.float32)
+    places = [Place(0, index % 2, 2**16) for index in range(len(model.layers))]  # overlaid
+    pool = Pool(Backend.METAL, 16, [64], model.layers, places)
+    storage, tables = pool.storage, np.arange(1, 11, dtype=np.int32).reshape(2, 5)
+    slabs = list(storage.slabs.values())
+
+    def steps(fence, *arrays):
+        storage.launcher.fence = fence
+        for slab, start, memory in zip(slabs, arrays[:2], arrays[2:], strict=True):
+            slab.start, slab.memory = start, memory
+        logits = []
+        for runs in STEPS:
+            storage.copy([(1, 12)])
+            spans = [Span(*run, [table], 0) for run, table in zip(runs, tables, strict=True)]
+            tokens = mx.ones(sum(span.length for span in spans), mx.int32)
+            logits.append(model.forward(Batch.pack(spans, tokens, [1, 1]), pool))
+        return [storage.launcher.fence, *logits]
+
+    events = []
+    arrays = [*(slab.start for slab in slabs), *(slab.memory for slab in slabs)]
+    mx.export_function(events.append, steps, storage.launcher.fence, *arrays)
+    return events
+
+
+@pytest.mark.parametrize(("model_type", "changes"), [("llama", {"head_dim": 64})])
+def test_the_fence_orders_every_kernel_that_touches_a_slab(checkpoint, model_type, changes):
+    events = traced_steps(checkpoint(model_type, **changes))
+    fence, *arrays = next(event["inputs"] for event in events if event["type"] == "inputs")
+    starts, wholes = set(arrays[:2]), set(arrays[2:])
+    nodes = [event for event in events if event["type"] == "primitive"]
+
+    assert not any(wholes & set(node["inputs"]) for node in nodes)
+    touching = [node for node in nodes if starts & set(node["inputs"])]
+    assert {node["name"] for node in touching} == {"CustomKernel"}
+    launched = {node["arguments"][0].split("_")[3] for node in touching}
+    assert launched >= {"write", "gather", "attend", "copy"}
+    largest = max(np.prod(shape) for node in touching for _, shape, _ in node["inputs"][:1])
+    assert largest == 16
+
+    # One chain, from the first fence to the one that the step submits.
+    assert fence in touching[0]["inputs"]
+    for earlier, later in itertools.pairwise(touching):
+        assert earlier["outputs"][0] in later["inputs"]
+    results = next(event["outputs"] for event in events if event["type"] == "outputs")
+    assert results[0] == touching[-1]["outputs"][0]
+
+
+def test_a_slab_start_is_a_view_of_the_slab():
+
+    slab = Slab(4, 4096)
+    start, memory = np.asarray(slab.start), np.asarray(slab.memory)
+    assert (start.ctypes.data, start.size) == (memory.ctypes.data, 16)
+    assert start.flags.c_contiguous

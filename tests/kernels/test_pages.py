@@ -1,0 +1,140 @@
+"""Each kernel and each twin against NumPy."""
+
+import mlx.core as mx
+import numpy as np
+import psutil
+import pytest
+
+from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat
+from metal_plugin.kernels.jobs import PARTITION
+from metal_plugin.kernels.storage import make_storage
+from tests.support.backends import BACKENDS, SHADERS
+from tests.support.pages import TOLERANCE, Contexts, addresses, numpy_of
+
+F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
+
+# KV heads, key size, value size, dtype, block size, query heads, scoring
+CASES = {
+    "64-f32": (3, 64, 64, F32, 16, 9, {}),
+    "64-f16": (2, 64, 64, F16, 16, 2, {}),
+    "64-bf16": (3, 64, 64, BF16, 64, 9, {}),
+    "80-f16": (1, 80, 80, F16, 24, 7, {}),
+    "96-bf16": (2, 96, 96, BF16, 16, 2, {}),
+    "128-f32": (1, 128, 128, F32, 16, 16, {}),
+    "128-f16": (1, 128, 128, F16, 528, 5, {}),
+    "128-bf16": (2, 128, 128, BF16, 64, 8, {}),
+    "256-f32": (1, 256, 256, F32, 16, 2, {}),
+    "256-f16": (1, 256, 256, F16, 16, 4, {}),
+    "256-bf16": (2, 256, 256, BF16, 16, 4, {}),
+    "512": (1, 512, 512, BF16, 16, 2, {}),
+    "unequal": (2, 192, 128, F32, 16, 4, {}),
+    "window": (2, 16, 16, F32, 16, 6, {"window": 21}),
+    "window-sinks": (2, 64, 64, F32, 16, 6, {"window": 40, "has_sinks": True}),
+    "wide-window-sinks": (1, 32, 32, F32, 16, 3, {"window": PARTITION + 1, "has_sinks": True}),
+    "soft-cap": (2, 64, 64, F32, 16, 4, {"soft_cap": 1.5, "has_sinks": True}),
+    "latent": (1, 512, 64, F16, 16, 4, {"latent": True}),
+}
+
+
+def random_runs(rng, block_size, count):
+    """(position, length) pairs that start or end at the edges of blocks, tiles and partitions."""
+    edges = [0, 8, 32, block_size, 2 * block_size, PARTITION, 2 * PARTITION]
+    runs = []
+    for _ in range(count):
+        length = int(rng.choice([1, 1, 1, 2, 8, 9, 17, 33]))
+        edge = int(rng.choice(edges) + rng.integers(-1, 2))
+        runs.append((max(0, edge - length * int(rng.integers(2))), length))
+    return runs
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("case", CASES)
+def test_attention(backend, case):
+    *shape, block_size, num_heads, options = CASES[case]
+    layout = PageFormat(*shape)
+    scoring = Scoring(num_heads, layout.key_size**-0.5, **options)
+    rng = np.random.default_rng(list(CASES).index(case))
+    batches = [
+        [(0, 1)],
+        [(PARTITION - 2, 1), (PARTITION - 1, 1), (PARTITION, 1), (block_size - 1, 1)],
+        [(PARTITION - 4, 8), (2 * PARTITION + 17, 8), (3, 1), (50, 35)],
+        *(random_runs(rng, block_size, 5) for _ in range(2)),
+    ]
+    for seed, runs in enumerate(batches):
+        error = Contexts(backend, layout, block_size, runs, seed).attention_error(scoring)
+        assert error <= TOLERANCE[layout.dtype], runs
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_context_of_more_partitions_than_a_simd_group_has_lanes(backend):
+    contexts = Contexts(backend, PageFormat(1, 16, 16, F32), 64, [(35 * PARTITION, 2), (0, 1)], 0)
+    assert contexts.attention_error(Scoring(2, 0.25)) <= TOLERANCE[F32]
+
+
+@pytest.mark.parametrize("backend", SHADERS)
+def test_a_decode_does_not_depend_on_its_batch_mates(backend):
+    contexts = Contexts(backend, PageFormat(3, 64, 64, F32), 16, [(70, 1), (600, 1)], 0)
+    queries, scoring = contexts.draw(2, 9, 1, 64), Scoring(9, 0.125)
+    together = contexts.pages.attend(queries, contexts.at, scoring, None)
+    for row, span in enumerate(contexts.spans):
+        alone = contexts.pages.attend(queries[row : row + 1], addresses([span], 16), scoring, None)
+        assert mx.array_equal(alone[0], together[row])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "shape", [(2, 64, 64, F32), (1, 3, 2, BF16), (3, 256, 128, F16), (1, 8, 0, F32)]
+)
+def test_gather_returns_what_was_written_and_copied(backend, shape):
+    rng = np.random.default_rng(0)
+    contexts = Contexts(backend, PageFormat(*shape), 16, random_runs(rng, 16, 6), 0)
+    table = contexts.spans[0].tables[0]
+    contexts.storage.copy([(int(table[0]), 0)])
+    table[0] = 0
+    at = addresses(contexts.spans, 16)
+    for index, (span, written) in enumerate(zip(contexts.spans, contexts.history, strict=True)):
+        stop = span.position + span.length
+        for start in (0, span.position, stop - 1):
+            gathered = contexts.pages.gather(at, index, start, stop)
+            for actual, expected in zip(gathered, written, strict=True):
+                np.testing.assert_array_equal(
+                    numpy_of(actual), numpy_of(expected)[start:].swapaxes(0, 2)
+                )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_states_behave_as_an_array_of_blocks(backend):
+    layout = StateFormat(((3, 5), (2, 4, 40), (1,)), (BF16, F32, mx.int32))
+    storage = make_storage(backend, 12)
+    states = storage.states(0, layout.offsets[-1] + 48, layout)
+    rng = np.random.default_rng(0)
+    expected = [np.zeros((13, *shape)) for shape in layout.shapes]  # The last stays zero.
+    for count in (12, 1, 9, 2, 1):
+        blocks = rng.permutation(12)[:count]
+        new = [rng.integers(-99, 99, (count, *shape)) for shape in layout.shapes]
+        states.write(
+            blocks, [mx.array(x).astype(t) for x, t in zip(new, layout.dtypes, strict=True)]
+        )
+        source, target = rng.permutation(12)[:2].tolist()
+        storage.copy([(source, target)])
+        storage.submit()
+        wanted = rng.integers(-1, 12, count)
+        for stored, written, actual in zip(expected, new, states.read(wanted), strict=True):
+            stored[blocks] = written
+            stored[target] = stored[source]
+            np.testing.assert_array_equal(numpy_of(actual), stored[wanted])
+
+
+@pytest.mark.skipif(psutil.virtual_memory().available < 10 * 2**30, reason="takes 4 GiB")
+@pytest.mark.parametrize("backend", SHADERS)
+def test_a_page_beyond_four_gigabytes(backend):
+    layout = PageFormat(1, 64, 64, F16)
+    storage = make_storage(backend, 66)
+    pages = storage.pages(0, 2**26, layout, 16)
+    contexts = Contexts(backend, layout, 16, [(0, 5)], 0)
+    spans = [contexts.spans[0]._replace(tables=[np.array([b], np.int32)]) for b in (65, 1)]
+    pages.write(*contexts.history[0], addresses(spans[:1], 16), None)
+    assert mx.array_equal(
+        pages.gather(addresses(spans, 16), 0, 0, 5)[0].swapaxes(0, 2), contexts.history[0][0]
+    )
+    assert not pages.gather(addresses(spans, 16), 1, 0, 5)[0].any()  # where 32 bits would wrap to

@@ -1,0 +1,44 @@
+import logging
+
+import mlx.core as mx
+import pytest
+
+from metal_plugin.backend import Backend
+from metal_plugin.cache.layers import AttentionLayer, StateLayer
+from metal_plugin.kernels import shaders
+from metal_plugin.kernels.emulator.kernel import EmulatedKernel
+from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat
+from metal_plugin.worker.backends import checked_backend
+from tests.support.backends import SHADERS
+
+LAYERS = [
+    AttentionLayer(PageFormat(3, 64, 64, mx.float32), scorings=frozenset([Scoring(9, 0.125)])),
+    StateLayer(StateFormat(((3, 8),), (mx.float32,)), (0,), 1),
+]
+FAULTS = {
+    "none": ("write", "", ""),
+    "does not compile": ("attend", "constexpr int ROWS", "constexpr ROWS"),
+    "write is lost": ("write", "row[dim] = values", "(void)values"),
+    "gather is off by one": ("gather", "run[1] + index", "max(run[1] + index - 1, 0)"),
+    "merge drops a partition": ("merge", "part = split;", "part = split + 1;"),
+    "copy is lost": ("copy", "pairs[2 * pair])", "pairs[2 * pair + 1])"),
+    "state is lost": ("read_state", "block >= 0", "block > 2"),
+}
+
+
+@pytest.mark.skipif(not SHADERS, reason="nothing here runs the shaders")
+@pytest.mark.parametrize("fault", FAULTS)
+def test_metal_falls_back_loudly_when_a_shader_is_wrong(monkeypatch, caplog, fault):
+    name, old, new = FAULTS[fault]
+    original = shaders.source
+    assert old in original(name)
+    monkeypatch.setattr(
+        shaders, "source", lambda n: original(n).replace(old, new) if n == name else original(n)
+    )
+    monkeypatch.setattr(shaders, "_kernel", shaders._kernel.__wrapped__)
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    if not mx.metal.is_available():
+        monkeypatch.setattr(mx.fast, "metal_kernel", EmulatedKernel)
+    backend = checked_backend(Backend.METAL, LAYERS, [16, 16])
+    assert backend is (Backend.METAL if fault == "none" else Backend.PORTABLE)
+    assert ("FAILED THEIR START-UP CHECK" in caplog.text) == (fault != "none")

@@ -1,0 +1,69 @@
+import json
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+import torch
+import transformers
+from huggingface_hub import model_info
+from mlx.utils import tree_flatten
+from vllm import EngineArgs
+
+from metal_plugin.models import checkpoint as checkpoints
+from metal_plugin.models.loading import build_module
+from tests.support import tiny
+from tests.support.configs import config_for
+from tests.support.engine import engine, prompt
+from tests.support.server import SMOL
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize("rope", [{"rope_type": "default"}, YARN], ids=["plain", "yarn"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+def test_a_checkpoint_saved_by_transformers_matches_it(tmp_path, model_type, rope):
+    sizes = config_for("llama", max_position_embeddings=64, initializer_range=0.2)
+    del sizes["model_type"], sizes["rope_theta"]
+    config = transformers.AutoConfig.for_model(
+        model_type, **sizes, rope_parameters=rope | {"rope_theta": 50.0}
+    )
+    torch.manual_seed(0)
+    theirs = transformers.AutoModelForCausalLM.from_config(config)
+    theirs.save_pretrained(tmp_path)
+    tokens = [prompt(0, 40)]
+    ours = build_module(tmp_path, mx.float32, {}, False)(mx.array(tokens))
+    expected = theirs(torch.tensor(tokens)).logits.detach().numpy()
+    np.testing.assert_allclose(np.array(ours), expected, atol=1e-3)
+
+
+def test_hf_overrides_reach_the_model(checkpoint):
+    with engine(checkpoint("llama"), hf_overrides={"rope_theta": 30.0}) as running:
+        running.folder = checkpoint("llama", rope_theta=30.0)
+        running.check([prompt(0, 20)])
+
+
+@pytest.mark.parametrize(("flag", "dtype"), [("auto", mx.float16), ("bfloat16", mx.bfloat16)])
+def test_a_quantized_checkpoint_whose_config_names_another_dtype(tmp_path, flag, dtype):
+    quantization = {"group_size": 32, "bits": 4}
+    config = config_for("qwen3", torch_dtype="bfloat16", quantization=quantization)
+    model = tiny.build(config)
+    model.set_dtype(mx.float16)
+    nn.quantize(model, **quantization)
+    config["quantization_config"] = quantization
+    tiny.write(tmp_path, config, dict(tree_flatten(model.parameters())))
+    with engine(tmp_path, dtype=flag) as running:
+        assert running.worker.model.layers[0].layout.dtype == dtype
+        running.check([prompt(0, 20)], tolerance=0.08)
+
+
+def test_a_hub_model_downloads_to_the_chosen_folder_and_then_works_offline(tmp_path, monkeypatch):
+    revision = model_info(SMOL).sha
+    config = EngineArgs(SMOL, revision=revision, download_dir=str(tmp_path)).create_engine_config()
+    folder = checkpoints.fetch(config)
+    assert folder.is_relative_to(tmp_path)
+    assert folder.name == revision
+    assert json.loads((folder / "config.json").read_text())["model_type"] == "llama"
+    assert [file.name for file in folder.rglob("*.safetensors")] == ["model.safetensors"]
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert checkpoints.fetch(config) == folder

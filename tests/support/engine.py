@@ -1,0 +1,98 @@
+"""A real vLLM engine in this process, with its logits recorded."""
+
+import os
+from collections import defaultdict
+from contextlib import contextmanager
+from unittest import mock
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import load_model
+from vllm import LLM, SamplingParams
+
+from tests.support.configs import VOCAB
+
+DEFAULTS = {
+    "dtype": "float32",
+    "skip_tokenizer_init": True,
+    "max_model_len": 512,
+    "max_num_seqs": 16,
+    "use_tqdm_on_load": False,
+}
+
+
+def prompt(seed, length):
+    return np.random.default_rng(seed).integers(3, VOCAB, length).tolist()
+
+
+def reference_logits(model, tokens, num_prompt):
+    """mlx-lm's logits for each token after the prompt, from its own caches."""
+    cache = make_prompt_cache(model)
+    pieces = [tokens[:num_prompt], *([token] for token in tokens[num_prompt:-1])]
+    rows = [model(mx.array([piece]), cache=cache)[0, -1] for piece in pieces]
+    return np.array(mx.stack(rows).astype(mx.float32))
+
+
+class Engine:
+    def __init__(self, llm, folder):
+        self.llm, self.folder = llm, folder
+        self.core = llm.llm_engine.engine_core.engine_core
+        self.worker = self.core.model_executor.driver_worker.worker
+        self.steps = []  # the scheduler's outputs
+        self.logits = defaultdict(dict)  # request id: position: row
+        self.reference = None
+
+    def record(self):
+        runner = self.worker.runner
+        execute = runner.execute
+
+        def recording(step):
+            self.steps.append(step)
+            output = execute(step)
+            if output is None:
+                _, requests, positions, logits = runner._forwarded
+                for row, (request, position) in enumerate(zip(requests, positions, strict=True)):
+                    self.logits[request.id.partition("-")[0]][position] = (logits, row)
+            return output
+
+        runner.execute = recording
+
+    @property
+    def num_preemptions(self):
+        return sum(len(step.preempted_req_ids or ()) for step in self.steps)
+
+    def generate(self, prompts, params=None, max_tokens=4):
+        params = params or SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+        inputs = [{"prompt_token_ids": tokens} for tokens in prompts]
+        return self.llm.generate(inputs, params, use_tqdm=False)
+
+    def check(self, prompts, max_tokens=4, tolerance=1e-4):
+        """Generate, and hold every step's logits to mlx-lm's."""
+        self.reference = self.reference or load_model(self.folder)[0]
+        outputs = self.generate(prompts, max_tokens=max_tokens)
+        for tokens, output in zip(prompts, outputs, strict=True):
+            new = list(output.outputs[0].token_ids)
+            assert len(new) == max_tokens
+            expected = reference_logits(self.reference, tokens + new, len(tokens))
+            recorded = self.logits[output.request_id]
+            rows = [recorded[len(tokens) + index] for index in range(max_tokens)]
+            actual = np.array([np.array(logits[row].astype(mx.float32)) for logits, row in rows])
+            error = np.abs(actual - expected).max() / np.abs(expected).max()
+            assert error <= tolerance, f"logits are off by {error:.2g} of their scale"
+            assert new == actual.argmax(-1).tolist()
+        return outputs
+
+
+@contextmanager
+def engine(folder, backend="portable", record=True, **options):
+    with mock.patch.dict(os.environ, METAL_PLUGIN_BACKEND=str(backend)):
+        llm = LLM(str(folder), **DEFAULTS | options)
+    try:
+        running = Engine(llm, folder)
+        assert running.worker.backend == backend, "the plugin fell back"
+        if record:
+            running.record()
+        yield running
+    finally:
+        llm.llm_engine.engine_core.shutdown()

@@ -1,0 +1,99 @@
+"""Random paged contexts, and attention over them in NumPy."""
+
+import mlx.core as mx
+import numpy as np
+
+from metal_plugin.batch import Batch, Span
+from metal_plugin.kernels.addresses import Addresses
+from metal_plugin.kernels.storage import make_storage
+
+TOLERANCE = {mx.float32: 2e-5, mx.float16: 4e-3, mx.bfloat16: 3e-2}
+
+
+def addresses(spans, block_size):
+    rows = sum(span.length for span in spans)
+    return Addresses(Batch.pack(spans, mx.zeros(rows, mx.int32), [0] * len(spans)), 0, block_size)
+
+
+def numpy_of(array):
+    return np.array(array.astype(mx.float32)).astype(np.float64)
+
+
+def attention(queries, keys, values, position, scoring, sinks):
+    """queries [tokens, heads, size] from `position` on; keys and values [context, heads, size]."""
+    if scoring.latent:
+        keys, values = np.concatenate([keys, values], -1), keys
+    keys, values = (np.repeat(x, scoring.num_heads // x.shape[1], 1) for x in (keys, values))
+    scores = queries.swapaxes(0, 1) @ keys.transpose(1, 2, 0) * scoring.scale
+    if scoring.soft_cap:
+        scores = scoring.soft_cap * np.tanh(scores / scoring.soft_cap)
+    distance = position + np.arange(len(queries))[:, None] - np.arange(len(keys))
+    shares = np.exp(scores) * ((distance >= 0) & (distance < (scoring.window or np.inf)))
+    total = shares.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
+    return (shares / total @ values.swapaxes(0, 1)).swapaxes(0, 1)
+
+
+class Contexts:
+    """Sequences in shuffled blocks, in a pool whose every other slot holds NaN."""
+
+    def __init__(self, backend, layout, block_size, runs, seed):
+        self.layout, self.block_size = layout, block_size
+        self.rng = np.random.default_rng(seed)
+        runs = sorted(runs, key=lambda run: run[1])
+        counts = [-(-(position + length) // block_size) for position, length in runs]
+        num_blocks = sum(counts) + 2
+        self.storage = make_storage(backend, num_blocks)
+        self.pages = self.storage.pages(0, layout.token_bytes * block_size, layout, block_size)
+        everything = Span(0, num_blocks * block_size, [np.arange(num_blocks, dtype=np.int32)], 0)
+        self._write(everything, *(x * np.nan for x in self._draw_pair(everything.length)))
+
+        blocks = 1 + self.rng.permutation(num_blocks - 1).astype(np.int32)
+        tables = np.split(blocks, np.cumsum(counts))
+        self.spans = [Span(*run, [table], 0) for run, table in zip(runs, tables, strict=False)]
+        self.history = [self._draw_pair(position + length) for position, length in runs]
+        for span, (keys, values) in zip(self.spans, self.history, strict=True):
+            if span.position:
+                past = span._replace(position=0, length=span.position)
+                self._write(past, keys[: span.position], values[: span.position])
+        self.at = addresses(self.spans, block_size)
+        new = [
+            mx.concatenate(
+                [pair[i][s.position :] for s, pair in zip(self.spans, self.history, strict=True)]
+            )
+            for i in range(2)
+        ]
+        self.pages.write(*new, self.at, None)
+
+    def draw(self, *shape):
+        return mx.array(self.rng.standard_normal(shape, np.float32)).astype(self.layout.dtype)
+
+    def attention_error(self, scoring):
+        # vLLM frees the blocks behind a window. Block 0 holds NaN.
+        for span in self.spans:
+            span.tables[0][: scoring.first_visible(span.position) // self.block_size] = 0
+        at = addresses(self.spans, self.block_size)
+        size = self.layout.key_size + scoring.latent * self.layout.value_size
+        queries = self.draw(len(at.batch.positions_np), scoring.num_heads, 1, size)
+        sinks = self.draw(scoring.num_heads) if scoring.has_sinks else None
+        actual = numpy_of(self.pages.attend(queries, at, scoring, sinks))[:, :, 0]
+        expected = np.concatenate(
+            [
+                attention(
+                    *(numpy_of(x)[:, :, 0] for x in (queries[row : row + span.length], *pair)),
+                    span.position,
+                    scoring,
+                    None if sinks is None else numpy_of(sinks),
+                )
+                for span, pair, row in zip(
+                    self.spans, self.history, at.batch.cu_rows.tolist(), strict=False
+                )
+            ]
+        )
+        return np.abs(actual - expected).max() / np.abs(expected).max()
+
+    def _draw_pair(self, length):
+        sizes = (self.layout.key_size, self.layout.value_size)
+        return [self.draw(length, self.layout.num_heads, 1, size) for size in sizes]
+
+    def _write(self, span, keys, values):
+        self.pages.write(keys, values, addresses([span], self.block_size), 0)
