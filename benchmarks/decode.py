@@ -8,11 +8,12 @@ import tempfile
 import time
 from contextlib import ExitStack
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import mlx.core as mx
 from huggingface_hub import snapshot_download
-from mlx_lm.generate import generate_step
+from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.utils import load_model
 from vllm import SamplingParams
 
@@ -21,7 +22,7 @@ from tests.support.backends import BACKENDS
 from tests.support.engine import engine, prompt
 from tests.support.server import SMOL
 
-ROUNDS = 9
+ROUNDS = 15
 
 
 def ours(running, tokens, count):
@@ -37,7 +38,18 @@ def ours(running, tokens, count):
     return new, steady(times)
 
 
-def theirs(model, tokens, count):
+def batch_generator(model, tokens, count):
+    generator = BatchGenerator(model, max_tokens=count)
+    generator.insert([tokens])
+    times, new = [], []
+    while len(new) < count:
+        new += [response.token for response in generator.next_generated()]
+        times.append(time.perf_counter())
+    generator.close()
+    return new, steady(times)
+
+
+def single_stream(model, tokens, count):
     times, new = [], []
     for token, _ in generate_step(mx.array(tokens), model, max_tokens=count):
         new.append(token)
@@ -48,7 +60,7 @@ def theirs(model, tokens, count):
 
 def steady(times):
     """Both sides run a step ahead, so the first and last intervals are not whole steps."""
-    return (times[-4] - times[3]) / (len(times) - 7)
+    return statistics.median(later - earlier for earlier, later in pairwise(times[3:-3]))
 
 
 def compare(title, first, second):
@@ -90,9 +102,10 @@ def main():
     with engine(
         folder, "metal" if mx.metal.is_available() else "portable", record=False
     ) as running:
-        sides = (partial(theirs, model), partial(ours, running))
-        title = f"{running.worker.backend}, SmolLM2-135M in float32, mlx-lm over ours"
-        compare(title, *(partial(side, prompt(0, 64), 40) for side in sides))
+        for theirs in (batch_generator, single_stream):
+            sides = (partial(theirs, model), partial(ours, running))
+            title = f"{running.worker.backend}, SmolLM2-135M, mlx-lm's {theirs.__name__} over ours"
+            compare(title, *(partial(side, prompt(0, 64), 24) for side in sides))
 
 
 if __name__ == "__main__":

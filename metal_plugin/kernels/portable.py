@@ -1,12 +1,12 @@
 """The shaders' twins in plain MLX operations: their reference, and the fallback.
 
 MLX updates an array in place only if nothing unfinished reads it, and otherwise copies all
-of it. So layers never share an array here, and a step starts only when the last has ended.
+of it. So layers never share an array here, and a step waits for the last one's reads.
 """
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -16,7 +16,10 @@ from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat
 
 
 class PortablePages:
-    def __init__(self, num_blocks: int, layout: PageFormat, block_size: int) -> None:
+    def __init__(
+        self, num_blocks: int, layout: PageFormat, block_size: int, reads: list[mx.array]
+    ) -> None:
+        self._reads = reads  # of the latest layer to attend, which come after all the others
         self._block_size = block_size
         self._heads = layout.num_heads
         # Keys, then values. Each is [slots * heads, size], so one gather gives any layout.
@@ -40,8 +43,10 @@ class PortablePages:
         self, queries: mx.array, at: Addresses, scoring: Scoring, sinks: mx.array | None
     ) -> mx.array:
         outputs = []
+        self._reads.clear()
         for run in at.plan(_runs, self._heads, scoring.window):
             keys, values = self.arrays[0][run.stored], self.arrays[1][run.stored]
+            self._reads += (keys, values)
             if scoring.latent:
                 keys, values = mx.concatenate([keys, values], axis=-1), keys
             own = (
@@ -160,11 +165,13 @@ class PortableStorage:
         self._pages: list[PortablePages] = []
         self._states: dict[int, dict[int, list[mx.array]]] = {}
         self._unsubmitted: list[mx.array] = []
+        self._reads: list[mx.array] = []
+        self._submitted: list[Any] = []
 
     def pages(
         self, slab: int, page_bytes: int, layout: PageFormat, block_size: int
     ) -> PortablePages:
-        self._pages.append(PortablePages(self._num_blocks, layout, block_size))
+        self._pages.append(PortablePages(self._num_blocks, layout, block_size, self._reads))
         return self._pages[-1]
 
     def states(self, slab: int, page_bytes: int, layout: StateFormat) -> PortableStates:
@@ -178,14 +185,18 @@ class PortableStorage:
             for array in pages.arrays
             if array.size
         ]
-        mx.eval([content for _, _, content in copies])
+        mx.eval(self._submitted, [content for _, _, content in copies])
         for array, rows, content in copies:
             array[rows] = content
         for stored in self._states.values():
             stored.update({new: stored[old] for old, new in pairs if old in stored})
 
     def submit(self, *results: mx.array) -> mx.array:
-        mx.synchronize()
-        mx.async_eval(*results, self._unsubmitted, [pages.arrays for pages in self._pages])
+        # In two parts, so that the next step need not wait for this one's output head.
+        mx.eval(self._submitted)
+        self._submitted = [*self._reads, *self._unsubmitted]
+        mx.async_eval(self._submitted, [pages.arrays for pages in self._pages])
+        mx.async_eval(results)
+        self._reads.clear()
         self._unsubmitted.clear()
         return mx.array(0)  # The next call does the waiting.

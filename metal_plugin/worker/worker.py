@@ -19,6 +19,7 @@ from metal_plugin.memory.plan import plan_memory
 from metal_plugin.models.checkpoint import fetch
 from metal_plugin.models.loading import build_module, read_weights, weight_bytes
 from metal_plugin.models.probe import fit_model
+from metal_plugin.models.tuning import tune
 from metal_plugin.worker.backends import checked_backend
 from metal_plugin.worker.needs import estimate_needs
 from metal_plugin.worker.output import StepOutput
@@ -46,6 +47,7 @@ class MetalWorker(WorkerBase):
         read_weights(module, self.load_config.use_tqdm_on_load)
         logger.info("Loaded %s of weights in %.1f s", gib(size), time.perf_counter() - started)
         self.model = fit_model(module, config.hf_config.model_type, dtype)
+        tune(self.model)
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return specs.layer_configs(self.model.layers, self.vllm_config)

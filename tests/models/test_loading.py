@@ -13,7 +13,7 @@ from vllm import EngineArgs
 from metal_plugin.models import checkpoint as checkpoints
 from metal_plugin.models.loading import build_module
 from tests.support import tiny
-from tests.support.configs import config_for
+from tests.support.architectures import config_for
 from tests.support.engine import engine, prompt
 from tests.support.server import SMOL
 

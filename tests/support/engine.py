@@ -11,7 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 from vllm import LLM, SamplingParams
 
-from tests.support.configs import VOCAB
+from tests.support.architectures import VOCAB
 
 DEFAULTS = {
     "dtype": "float32",

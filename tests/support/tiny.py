@@ -6,7 +6,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.utils import _get_classes
 
-from tests.support.configs import config_for
+from tests.support.architectures import config_for
 
 
 def build(config, seed=0):
@@ -16,11 +16,19 @@ def build(config, seed=0):
     model = model_class(args_class.from_dict(json.loads(json.dumps(config))))
 
     def randomized(name, weight):
+        if weight.dtype == mx.uint8:  # BitNet packs four ternary weights in a byte.
+            return (
+                (mx.random.randint(0, 3, (*weight.shape, 4)) << 2 * mx.arange(4))
+                .sum(-1)
+                .astype(mx.uint8)
+            )
         if not mx.issubdtype(weight.dtype, mx.floating):
             return weight
         noise = mx.random.normal(weight.shape)
         if "A_log" in name or "dt_bias" in name:  # slow decay, so that old tokens still count
             return 0.3 * noise - 2
+        if "w_lora" in name and name.endswith("bias"):
+            return 0.3 * noise - 4
         if weight.ndim < 2:
             return weight + 0.2 * noise
         return noise * max(weight.shape[-2:] if "conv" in name else weight.shape[-1:]) ** -0.5
