@@ -15,6 +15,7 @@ from metal_plugin.cache.pool import Pool
 from metal_plugin.layers.attention import PagedCache, install_hook
 from metal_plugin.layers.gathered import GatheredCache
 from metal_plugin.layers.recurrent import StateCache, call_by_sequence
+from metal_plugin.models.plugins import plugin_hooks
 from metal_plugin.models.tracing import Trace
 
 
@@ -40,6 +41,9 @@ class ServedModel:
         self.tier = Tier.PAGED
         self._selection: list[mx.array] = []
         install_hook()
+        for inner in module.modules():
+            if replacement := plugin_hooks().metal_adapt_module(module=inner):
+                intercept(inner, _when_paged(replacement))
         for recurrent in trace.recurrent:
             intercept(recurrent, call_by_sequence)
         # Through a list and not through self, so that no cycle keeps the weights alive.
@@ -92,6 +96,17 @@ class ServedModel:
         if not len(rows):  # Nothing will depend on the head, so it never runs.
             return mx.zeros((0, logits.shape[-1]), logits.dtype)
         return logits.reshape(len(rows), -1)
+
+
+def _when_paged(replacement: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    """With any other cache the module runs as it was, so that the probe has its reference."""
+
+    def call(original: Any, *args: Any, **kwargs: Any) -> mx.array:
+        if any(isinstance(value, PagedCache) for value in (*args, *kwargs.values())):
+            return replacement(original.__self__, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return call
 
 
 def _selecting(selection: list[mx.array]) -> Callable[..., mx.array]:
