@@ -2,6 +2,6 @@
 
 import os
 
-import tests.support  # noqa: F401
+import tests  # noqa: F401
 
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")

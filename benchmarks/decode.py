@@ -3,7 +3,9 @@
 Run from the repository's root: python -m benchmarks.decode
 """
 
+import math
 import statistics
+import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -63,7 +65,7 @@ def steady(times):
     return statistics.median(later - earlier for earlier, later in pairwise(times[3:-3]))
 
 
-def compare(title, first, second):
+def compare(title, first, second, least=0.0, most=math.inf):
     """Interleaved rounds. Prints both medians, and the first's time over the second's."""
     rounds = [(first(), second()) for _ in range(ROUNDS + 1)][1:]
     same = all(a[0] == b[0] for a, b in rounds)
@@ -74,9 +76,11 @@ def compare(title, first, second):
         f"({ratios[0]:.2f} to {ratios[-1]:.2f}), {'same' if same else 'DIFFERENT'} tokens",
         flush=True,
     )
+    return same and least <= statistics.median(ratios) <= most
 
 
 def main():
+    met = []
     with tempfile.TemporaryDirectory() as scratch:
         small = tiny.save(
             Path(scratch), "llama", hidden_size=256, head_dim=64, intermediate_size=512
@@ -94,7 +98,7 @@ def main():
                     )
                     for size in (2**30, 2**25)
                 ]
-                compare(f"{backend}, 4 layers, a 1 GiB pool over 32 MiB", *runs)
+                met.append(compare(f"{backend}, 4 layers, 1 GiB over 32 MiB", *runs, most=1.1))
 
     folder = Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
     model, _ = load_model(folder)
@@ -105,8 +109,10 @@ def main():
         for theirs in (batch_generator, single_stream):
             sides = (partial(theirs, model), partial(ours, running))
             title = f"{running.worker.backend}, SmolLM2-135M, mlx-lm's {theirs.__name__} over ours"
-            compare(title, *(partial(side, prompt(0, 64), 24) for side in sides))
+            runs = [partial(side, prompt(0, 64), 24) for side in sides]
+            met.append(compare(title, *runs, least=1.0))
+    return 0 if all(met) else "A target was missed."
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -10,7 +10,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 "$uv" build --quiet --wheel --out-dir "$scratch"
 mkdir "$scratch/checks"
-cp tests/support/{__init__,server}.py "$scratch/checks"
+cp tests/__init__.py tests/support/server.py "$scratch/checks"
 cd "$scratch"
 
 for source in "$scratch"/*.whl "git+file://$root"; do

@@ -67,7 +67,7 @@ if [[ $system != Darwin ]] || ! wheel=$(released_wheel "$version" 2>/dev/null); 
     xcode-select -p >/dev/null 2>&1 ||
       fail "found no vLLM $version wheel for this Mac, and building one needs Apple's compiler." \
         "Run xcode-select --install, then this again."
-    device=cpu path=$venv/bin:/usr/bin:/bin
+    device=cpu path=$venv/bin:/usr/bin:/bin:/usr/sbin:/sbin
   else
     device=empty path=$venv/bin # No device code, so no compiler and none of CUDA's libraries.
   fi

@@ -1,6 +1,7 @@
 """SmolLM2-135M-Instruct at 4 bits, through a real `vllm serve` and the OpenAI client."""
 
 from concurrent.futures import ThreadPoolExecutor
+from urllib.request import urlopen
 
 import mlx.core as mx
 import mlx_lm
@@ -113,6 +114,10 @@ def test_the_log_gives_the_pool_and_the_wired_limit(server):
     assert "KV pool 0.25 GiB" in server.log
     assert "Wired memory limit" in server.log
     assert "Traceback" not in server.log
+
+
+def test_health_generate(server):
+    assert urlopen(f"{server.url}/health_generate").status == 200
 
 
 def test_the_offline_api(folder, follows_mlx_lm):

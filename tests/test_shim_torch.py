@@ -9,6 +9,10 @@ import shim_torch
     "dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.bool]
 )
 def test_round_trip(dtype):
+    try:
+        torch.ones(1, device=shim_torch.default_device())
+    except RuntimeError:
+        pytest.skip("some virtual Macs report MPS and cannot allocate on it")
     tensor = (torch.arange(12).reshape(3, 4) * 1.5).to(dtype).to(shim_torch.default_device()).T
     array = shim_torch.to_mlx(tensor)
     assert (array.dtype, array.tolist()) == (shim_torch.mlx_dtype(dtype), tensor.tolist())

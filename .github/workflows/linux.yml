@@ -19,3 +19,4 @@ jobs:
           python-version: "3.11"
       - run: sudo apt-get update && sudo apt-get install -y libopenblas0-pthread
       - run: .ci/run
+      - run: scripts/check_packaging.sh

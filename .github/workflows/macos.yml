@@ -21,8 +21,10 @@ jobs:
       - name: Require a Metal GPU, without which the tests would skip the shaders
         run: .venv/bin/python -c "import mlx.core as mx; assert mx.metal.is_available()"
       - name: Kernels on Metal
-        run: scripts/test.sh tests/kernels tests/test_shim_torch.py
+        run: scripts/test.sh tests/kernels
       - name: The engine on Metal
-        run: scripts/test.sh tests/worker
+        run: scripts/test.sh tests/worker tests/models/test_families.py
       - name: vllm serve, which fails if the plugin fell back
         run: scripts/test.sh tests/test_serve.py
+      - name: The torch shim
+        run: scripts/test.sh tests/test_shim_torch.py

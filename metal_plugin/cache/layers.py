@@ -13,6 +13,12 @@ class AttentionLayer:
     latent: bool = False  # see Scoring
     scorings: frozenset[Scoring] = frozenset()  # every way that the model attends to it
 
+    def check_mask(self, window: int | None) -> None:
+        if self.window and (window or 0) > self.window:
+            raise TypeError(
+                f"mlx-lm masks {window} keys and caches {self.window}, so it disagrees with itself"
+            )
+
     def first_needed(self, position: int) -> int:
         if self.chunk:
             return position - position % self.chunk

@@ -1,6 +1,5 @@
 """Describes a model's layers to vLLM's KV cache manager."""
 
-import math
 from collections.abc import Sequence
 
 from vllm.config import VllmConfig
@@ -42,8 +41,20 @@ def request_blocks(groups: Sequence[KVCacheGroup], config: VllmConfig) -> int:
     return sum(group.max_allocated_blocks_per_request(config) for group in groups)
 
 
-def common_block_size(groups: Sequence[KVCacheGroup]) -> int:
-    return math.lcm(*(group.block_size for group in groups))
+def checkpoint_blocks(groups: Sequence[KVCacheGroup], config: VllmConfig) -> int:
+    """About how many more it leaves cached, as windows and states to resume from."""
+    cache = config.cache_config
+    if not cache.enable_prefix_caching:
+        return 0
+    interval = (
+        cache.prefix_cache_retention_interval or config.scheduler_config.max_num_batched_tokens
+    )
+    each = sum(
+        1 + group.sliding_window_reach // group.block_size
+        for group in groups
+        if group.manager_cls in (MambaManager, SlidingWindowManager)
+    )
+    return each * (2 + config.model_config.max_model_len // interval)
 
 
 def _config(layer: Layer, config: VllmConfig) -> KVCacheLayerConfig:

@@ -60,7 +60,8 @@ class PagedCache:
             queries = mx.concatenate([queries.astype(mx.float32) * scale, mask], axis=-1)
             scale = 1.0
         elif isinstance(mask, Window):
-            window = min(window or mask.size, mask.size)
+            layer.check_mask(mask.size)
+            window = mask.size
         elif mask is not None:
             raise TypeError("the model builds an attention mask of its own")
         if queries.shape[0] != self.offset.size or queries.shape[2] != 1:

@@ -24,6 +24,7 @@ class GatheredCache:
     def make_mask(
         self, length: int, return_array: bool = False, window_size: int | None = None
     ) -> mx.array | str | None:
+        self._layer.check_mask(window_size)
         window, held = window_size or self._layer.window, self.offset - self.start_position
         if window and held + length > window:
             return create_causal_mask(length, held, window_size=window)

@@ -16,6 +16,7 @@ class Needs:
     activations: int  # of the largest step, at no context
     context: int  # the cache of one request of the greatest length
     gathered: int  # the further activations at that length
+    checkpoints: int = 0  # what such a request also leaves in the prefix cache
 
     def gathered_for(self, pool: int) -> int:
         """A pool too small for the greatest length also bounds the activations."""
@@ -70,7 +71,7 @@ def plan_memory(
             f"No memory is left for the KV cache: {summary}, and {limit} {gib(budget)}. {fix}."
         )
     if utilization is None:
-        pool = min(pool, DEFAULT_CONTEXTS * needs.context)
+        pool = min(pool, DEFAULT_CONTEXTS * (needs.context + needs.checkpoints))
     return _plan(needs, pool)
 
 

@@ -2,10 +2,10 @@
 
 from importlib.metadata import entry_points
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+from vllm.config import VllmConfig
+from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
 # flag: (where it lands in VllmConfig, the values that we honour)
 _OFF: tuple[Any, ...] = (None, False, [], {})
@@ -29,16 +29,14 @@ _HONOURED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "--diffusion-config": ("diffusion_config", _OFF),
     "--aux-output-config or --enable-return-routed-experts": ("aux_output_config.enabled", _OFF),
     "--profiler-config": ("profiler_config.profiler", _OFF),
-    "--attention-backend": ("attention_config.backend", _OFF),
     "--moe-backend": ("kernel_config.moe_backend", ("auto",)),
     "--linear-backend": ("kernel_config.linear_backend", ("auto",)),
     "--cpu-offload-gb": ("offload_config.uva.cpu_offload_gb", (0,)),
     "--offload-group-size": ("offload_config.prefetch.offload_group_size", (0,)),
-    "--kv-cache-dtype": ("cache_config.cache_dtype", ("auto",)),
     "--kv-offloading-size": ("cache_config.kv_offloading_size", _OFF),
     "--kv-sharing-fast-prefill": ("cache_config.kv_sharing_fast_prefill", _OFF),
     "--mamba-cache-dtype": ("cache_config.mamba_cache_dtype", ("auto",)),
-    "--mamba-block-size": ("cache_config.mamba_block_size", _OFF),
+    "--mamba-ssm-cache-dtype": ("cache_config.mamba_ssm_cache_dtype", ("auto", "float32")),
     "--use-replayssm": ("cache_config.use_replayssm", _OFF),
     "--load-format": ("load_config.load_format", ("auto", "safetensors", "hf")),
     "--model-loader-extra-config": ("load_config.model_loader_extra_config", _OFF),
@@ -59,11 +57,20 @@ _HONOURED: dict[str, tuple[str, tuple[Any, ...]]] = {
 }
 
 
-def refuse_unsupported_flags(config: "VllmConfig") -> None:
+def refuse_unsupported_flags(config: VllmConfig) -> None:
     refused = [
         flag for flag, (path, values) in _HONOURED.items() if attrgetter(path)(config) not in values
     ]
     model = config.model_config
+    dtype = str(model.dtype).removeprefix("torch.")
+    if config.cache_config.cache_dtype not in ("auto", dtype):
+        refused.append(f"--kv-cache-dtype {config.cache_config.cache_dtype} ({dtype} works)")
+    # vLLM itself names a CUDA attention backend for some architectures.
+    if config.attention_config.backend and model.architecture not in MODELS_CONFIG_MAP:
+        refused.append("--attention-backend")
+    # The engine checks its config a second time, after the worker has set this.
+    if config.cache_config.mamba_block_size and not config.cache_config.num_gpu_blocks:
+        refused.append("--mamba-block-size (use --block-size)")
     if callable(model.hf_overrides):
         refused.append("hf_overrides as a function")
     if entry_points(group="vllm.logits_processors"):

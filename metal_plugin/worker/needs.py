@@ -1,7 +1,11 @@
 """Estimates the memory that a model needs beside its pool."""
 
-from vllm.config import VllmConfig
+from collections.abc import Sequence
 
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheGroup
+
+from metal_plugin.cache import specs
 from metal_plugin.cache.layers import AttentionLayer
 from metal_plugin.memory.plan import Needs
 from metal_plugin.models.loading import weight_bytes
@@ -11,7 +15,9 @@ _HIDDEN_COPIES = 64  # arrays of a step's hidden size that are alive at once, ge
 _LOGIT_COPIES = 4  # float32 arrays of a row's logits that sampling holds
 
 
-def estimate_needs(model: ServedModel, config: VllmConfig, context_bytes: int) -> Needs:
+def estimate_needs(
+    model: ServedModel, config: VllmConfig, groups: Sequence[KVCacheGroup], block_bytes: int
+) -> Needs:
     shapes, scheduler = config.model_config, config.scheduler_config
     hidden = scheduler.max_num_batched_tokens * shapes.get_hidden_size() * shapes.dtype.itemsize
     logits = scheduler.max_num_seqs * shapes.get_vocab_size() * 4
@@ -21,6 +27,7 @@ def estimate_needs(model: ServedModel, config: VllmConfig, context_bytes: int) -
     return Needs(
         weights=weight_bytes(model.module),
         activations=_HIDDEN_COPIES * hidden + _LOGIT_COPIES * logits,
-        context=context_bytes,
+        context=block_bytes * specs.request_blocks(groups, config),
+        checkpoints=block_bytes * specs.checkpoint_blocks(groups, config),
         gathered=2 * token_bytes * shapes.max_model_len,
     )

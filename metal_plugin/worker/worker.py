@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import ModelRunnerOutput
@@ -11,7 +12,9 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 import shim_torch
 from metal_plugin.backend import Backend, selected_backend
+from metal_plugin.batch import Batch, Span
 from metal_plugin.cache import specs
+from metal_plugin.cache.defaults import fit_block_size, fit_prefix_caching
 from metal_plugin.cache.pool import Pool
 from metal_plugin.log import logger
 from metal_plugin.memory.device import gib, read_device, set_limits
@@ -48,6 +51,7 @@ class MetalWorker(WorkerBase):
         logger.info("Loaded %s of weights in %.1f s", gib(size), time.perf_counter() - started)
         self.model = fit_model(module, config.hf_config.model_type, dtype)
         tune(self.model)
+        fit_block_size(self.model.layers, self.vllm_config)
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return specs.layer_configs(self.model.layers, self.vllm_config)
@@ -58,13 +62,13 @@ class MetalWorker(WorkerBase):
     def determine_available_memory(self) -> int:
         cache, layers = self.cache_config, self.model.layers
         groups = specs.cache_groups(layers, self.vllm_config)
+        fit_prefix_caching(groups, self.vllm_config)
         sizes = {name: group.block_size for group in groups for name in group.layer_names}
         block_sizes = [sizes[specs.layer_name(index)] for index in range(len(layers))]
         self.backend = checked_backend(self.backend, layers, block_sizes)
 
         self._block_bytes = specs.block_bytes(groups, self.backend is not Backend.PORTABLE)
-        context = self._block_bytes * specs.request_blocks(groups, self.vllm_config)
-        self._needs = estimate_needs(self.model, self.vllm_config, context)
+        self._needs = estimate_needs(self.model, self.vllm_config, groups, self._block_bytes)
         plan = plan_memory(
             self._device, self._needs, cache.gpu_memory_utilization, cache.kv_cache_memory_bytes
         )
@@ -103,6 +107,17 @@ class MetalWorker(WorkerBase):
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> StepOutput:
         return self.runner.sample()
+
+    def probe_forward(self) -> str | None:
+        """For /health_generate: one token, in the block that vLLM gives to no request."""
+        pool = self.runner.pool
+        span = Span(0, 1, [np.zeros(1, np.int32)] * len(pool.block_sizes), 0)
+        try:
+            logits = self.model.forward(Batch.pack([span], mx.array([0]), [1]), pool)
+            mx.eval(pool.storage.submit(logits), logits)
+        except RuntimeError as error:
+            return str(error)
+        return None
 
     def get_model(self) -> Any:
         return self.model.module

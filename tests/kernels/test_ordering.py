@@ -38,13 +38,17 @@ def traced_steps(folder):
 
     events = []
     arrays = [*(slab.start for slab in slabs), *(slab.memory for slab in slabs)]
-    mx.export_function(events.append, steps, storage.launcher.fence, *arrays)
+    mx.disable_compile()  # The exporter cannot describe compiled kernels.
+    try:
+        mx.export_function(events.append, steps, storage.launcher.fence, *arrays)
+    finally:
+        mx.enable_compile()
     return events
 
 
-@pytest.mark.parametrize(("model_type", "changes"), [("llama", {"head_dim": 64})])
-def test_the_fence_orders_every_kernel_that_touches_a_slab(checkpoint, model_type, changes):
-    events = traced_steps(checkpoint(model_type, **changes))
+@pytest.mark.parametrize("model_type", ["llama", "lfm2", "gemma4", "llama4"])
+def test_the_fence_orders_every_kernel_that_touches_a_slab(checkpoint, model_type):
+    events = traced_steps(checkpoint(model_type, head_dim=64))
     fence, *arrays = next(event["inputs"] for event in events if event["type"] == "inputs")
     starts, wholes = set(arrays[:2]), set(arrays[2:])
     nodes = [event for event in events if event["type"] == "primitive"]
@@ -53,7 +57,7 @@ def test_the_fence_orders_every_kernel_that_touches_a_slab(checkpoint, model_typ
     touching = [node for node in nodes if starts & set(node["inputs"])]
     assert {node["name"] for node in touching} == {"CustomKernel"}
     launched = {node["arguments"][0].split("_")[3] for node in touching}
-    assert launched >= {"write", "gather", "attend", "copy"}
+    assert launched >= {"write", "copy"} and launched & {"gather", "attend"}
     largest = max(np.prod(shape) for node in touching for _, shape, _ in node["inputs"][:1])
     assert largest == 16
 

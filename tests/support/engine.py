@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import mlx.core as mx
@@ -36,7 +37,7 @@ def reference_logits(model, tokens, num_prompt):
 
 class Engine:
     def __init__(self, llm, folder):
-        self.llm, self.folder = llm, folder
+        self.llm, self.folder = llm, Path(folder)
         self.core = llm.llm_engine.engine_core.engine_core
         self.worker = self.core.model_executor.driver_worker.worker
         self.steps = []  # the scheduler's outputs

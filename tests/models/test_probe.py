@@ -1,0 +1,74 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+from mlx_lm.models import llama
+
+from metal_plugin.models import probe
+from metal_plugin.models.seam import intercept
+from metal_plugin.models.tracing import UnsupportedModel
+from tests.support import tiny
+from tests.support.architectures import config_for
+
+ROOT = Path(__file__).parents[2]
+
+
+def llama_with(wrapper):
+    model = tiny.build(config_for("llama"))
+    for module in model.modules():
+        if isinstance(module, llama.Attention):
+            intercept(module, wrapper)
+    return model
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+def test_a_model_that_packing_makes_wrong_without_an_error_takes_the_next_tier(dtype):
+    def mixes_its_batch(original, x, *args):
+        return original(x + x.mean(axis=0, keepdims=True), *args)
+
+    model = llama_with(mixes_its_batch)
+    model.set_dtype(dtype)
+    assert probe.fit_model(model, "mixer", dtype).tier == "per sequence"
+
+
+def test_a_model_with_state_outside_its_cache_is_refused():
+    previous = [0.0]
+
+    def remembers(original, x, *args):
+        previous.append(x.mean(axis=(0, 1)))
+        return original(x + previous[-5 if len(previous) > 5 else 0], *args)
+
+    with pytest.raises(UnsupportedModel, match=r"no tier reproduces it.*logits differ"):
+        probe.fit_model(llama_with(remembers), "forgetful", mx.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("plamo3", "disagrees with itself"), ("deepseek_v41", "its own kind")]
+)
+def test_a_refusal_gives_its_reason(name, reason):
+    with pytest.raises(UnsupportedModel, match=f"Cannot serve {name}: .*{reason}"):
+        probe.fit_model(tiny.build(config_for(name)), name, mx.float32)
+
+
+def test_the_adapter_in_the_docs_installs_and_speeds_up_its_model(checkpoint, tmp_path):
+    page = (ROOT / "docs/adapters.md").read_text()
+    package = tmp_path / "package"
+    package.mkdir()
+    for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", page, re.DOTALL):
+        (package / name).write_text(text)
+    install = ["-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path / "site", package]
+    subprocess.run([sys.executable, *install], check=True)
+
+    folder = checkpoint("stablelm")
+    assert (
+        probe.fit_model(tiny.build(config_for("stablelm")), "", mx.float32).tier == "per sequence"
+    )
+    program = f"from tests.census import survey; print(*survey({str(folder)!r}, 'portable'))"
+    env = os.environ | {"PYTHONPATH": f"{ROOT}:{tmp_path / 'site'}", "VLLM_LOGGING_LEVEL": "ERROR"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=env).endswith(
+        b"paged full\n"
+    )
