@@ -1,6 +1,7 @@
 """Builds mlx-lm's model from a checkpoint folder."""
 
 from collections import Counter
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,31 @@ from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.utils import _get_classes, load_config, load_model
 from tqdm import tqdm
 
+from metal_plugin.hooks import Conversion
 from metal_plugin.models.checkpoint import check_weights
+from metal_plugin.models.formats.common import refuse
+from metal_plugin.models.formats.converting import converting_classes
+from metal_plugin.models.plugins import plugin_hooks
 
 _PIECE_BYTES = 2**29  # Weights are read and converted about this much at a time.
 
 
-def check_architecture(config: dict[str, Any]) -> None:
-    if "model_file" in config:
-        return
+def check_config(config: dict[str, Any], trust_remote_code: bool) -> Conversion | None:
+    """Refuse what cannot be loaded. Returns the conversion that the weights need, if any."""
+    conversion: Conversion | None = plugin_hooks().metal_checkpoint_format(config=config)
+    if not config.get("model_file"):
+        _check_architecture(config)
+    elif not trust_remote_code:
+        raise ValueError(
+            f"The checkpoint defines its model in {config['model_file']}. "
+            "Pass --trust-remote-code if you trust that file."
+        )
+    elif conversion:
+        refuse("a model_file together with weights that need converting")
+    return conversion
+
+
+def _check_architecture(config: dict[str, Any]) -> None:
     try:
         _get_classes(config)
     except (KeyError, ValueError, AttributeError):
@@ -34,19 +52,25 @@ def build_module(
 ) -> nn.Module:
     """The model in `dtype`, with weights that have not been read yet."""
     check_weights(folder)
-    config = _with_legacy_rope(_merged(load_config(folder), overrides))
-    check_architecture(config)
-    if "model_file" in config and not trust_remote_code:
-        raise ValueError(
-            f"{folder} defines its model in {config['model_file']}. "
-            "Pass --trust-remote-code if you trust that file."
-        )
+    config = _with_legacy_rope(merged(load_config(folder), overrides))
+    classes = _get_classes
+    if conversion := check_config(config, trust_remote_code):
+        config |= conversion.config
+        classes = partial(converting_classes, conversion, dtype)
     try:
         module, _ = load_model(
-            folder, lazy=True, model_config=config, trust_remote_code=trust_remote_code
+            folder,
+            lazy=True,
+            model_config=config,
+            get_model_classes=classes,
+            trust_remote_code=trust_remote_code,
         )
-    except (ValueError, TypeError, KeyError) as error:
+    except (ValueError, TypeError, KeyError, RuntimeError) as error:
         raise ValueError(f"mlx-lm cannot load {folder}: {error}") from error
+    for path, layer in module.named_modules():
+        # MLX reads FP8 as bytes, which have the right shape and would be multiplied as integers.
+        if hasattr(layer, "to_quantized") and "weight" in layer and layer.weight.itemsize == 1:
+            refuse(f"8-bit weights with no scales that it knows, as in {path}")
     _cast(module, dtype)
     return module
 
@@ -70,10 +94,10 @@ def read_weights(module: nn.Module, progress: bool) -> None:
                 piece.clear()
 
 
-def _merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+def merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """As vLLM applies --hf-overrides: a sub-config is updated, and anything else replaced."""
     nested = {
-        key: _merged(config[key], value)
+        key: merged(config[key], value)
         for key, value in overrides.items()
         if key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict)
     }

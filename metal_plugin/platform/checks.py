@@ -1,12 +1,15 @@
 """What can be found wrong with the install or the model before the engine starts."""
 
+import resource
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from metal_plugin.backend import VARIABLE, Backend, selected_backend
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
+
+_OPEN_FILES = 4096  # Importing mlx-lm sets the hard limit to this, and the soft one to half.
 
 
 def check_install() -> None:
@@ -17,6 +20,12 @@ def check_install() -> None:
 
         mx.eval(mx.ones(1) + 1)
     except Exception as error:
+        _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if isinstance(error, ValueError) and 0 <= limit < _OPEN_FILES:
+            raise RuntimeError(
+                f"mlx-lm needs a hard limit of {_OPEN_FILES} open files, and it is {limit}. Start "
+                "from a shell where `ulimit -n` has not lowered it, or raise the service's limit."
+            ) from error
         raise RuntimeError(
             f"metal-plugin cannot use MLX: {error!r}. Reinstall it (pip install --force-reinstall "
             f"mlx mlx-lm; on Linux, 'mlx[cpu]'), or set {VARIABLE}=off to run vLLM without us."
@@ -33,9 +42,31 @@ def check_install() -> None:
 
 def check_model(config: "VllmConfig") -> None:
     from metal_plugin.models.checkpoint import check_weights
-    from metal_plugin.models.loading import check_architecture
+    from metal_plugin.models.loading import check_config
 
     model = config.model_config
-    check_architecture(getattr(model.hf_config, "checkpoint", model.hf_config.to_dict()))
+    check_config(checkpoint_config(model), model.trust_remote_code)
+    _check_generation_config(model)
     if Path(model.model).is_dir():
         check_weights(Path(model.model))
+
+
+def checkpoint_config(model: "ModelConfig") -> dict[str, Any]:
+    """`config.json` as it was saved, with --hf-overrides applied."""
+    from metal_plugin.models.loading import merged
+
+    saved = getattr(model.hf_config, "checkpoint", None) or model.hf_config.to_dict()
+    return merged(saved, model.hf_overrides)
+
+
+def _check_generation_config(model: "ModelConfig") -> None:
+    """vLLM takes a file that it cannot parse for a missing one, and loses its stop tokens."""
+    from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+    try:
+        get_hf_file_to_dict("generation_config.json", model.model, model.revision)
+    except ValueError as error:
+        raise ValueError(
+            f"generation_config.json in {model.model} is not valid JSON ({error}). "
+            "Correct it, or download it again."
+        ) from None

@@ -15,6 +15,7 @@ from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsPP
 from vllm.platforms import current_platform
 from vllm.transformers_utils import config as vllm_configs
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from metal_plugin.backend import VARIABLE
 from metal_plugin.log import logger
@@ -55,11 +56,16 @@ class ConfigParser(vllm_configs.HFConfigParser):
         try:
             _, config = super().parse(model, trust_remote_code, revision, code_revision, **kwargs)
         except Exception as error:  # transformers has its own exception types for bad fields.
-            logger.debug("transformers cannot read this config, so it is taken as is: %s", error)
+            # Serving needs none of that code, but whoever asked to run it should hear it failed.
+            remote = trust_remote_code and "AutoConfig" in saved.get("auto_map", {})
+            logger.log(
+                logging.WARNING if remote else logging.DEBUG,
+                "transformers cannot read the config of %s, so it is taken as is: %r",
+                model,
+                error,
+            )
             config = _plain_config(saved)
-        config.checkpoint = {
-            key: saved[key] for key in ("model_type", "architectures", "model_file") if key in saved
-        }
+        config.checkpoint = saved
 
         # Quantized weights are the worker's business. vLLM would look for CUDA kernels.
         for section in (config, config.get_text_config()):
@@ -74,7 +80,12 @@ class ConfigParser(vllm_configs.HFConfigParser):
             if match is None or match[1][0] == "generate":
                 # A class, unlike vLLM's lazy entries, needs no subprocess to inspect it.
                 ModelRegistry.register_model(architecture, TextModel)
-        return {key: saved[key] for key in saved if key != "quantization_config"}, config
+
+        visible = {key: saved[key] for key in saved if key != "quantization_config"}
+        if modelopt := get_hf_file_to_dict("hf_quant_config.json", model, revision):
+            saved.setdefault("quantization_config", {"quant_method": "modelopt"} | modelopt)
+            visible["quantization_config"] = {}  # or vLLM reads that file too
+        return visible, config
 
 
 def register_config_parser() -> None:

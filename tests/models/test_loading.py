@@ -4,6 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from huggingface_hub import model_info
@@ -13,7 +14,7 @@ from vllm import EngineArgs
 from metal_plugin.models import checkpoint as checkpoints
 from metal_plugin.models.loading import build_module
 from tests.support import tiny
-from tests.support.architectures import config_for
+from tests.support.architectures import VOCAB, config_for
 from tests.support.engine import engine, prompt
 from tests.support.server import SMOL
 
@@ -67,3 +68,31 @@ def test_a_hub_model_downloads_to_the_chosen_folder_and_then_works_offline(tmp_p
     assert [file.name for file in folder.rglob("*.safetensors")] == ["model.safetensors"]
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert checkpoints.fetch(config) == folder
+
+
+def test_an_architecture_that_only_mlx_lm_knows(tmp_path):
+    name = "iquestloopcoder"
+    assert name not in transformers.CONFIG_MAPPING
+    config = config_for(name, architectures=["UnheardOfForCausalLM"])
+    tiny.write(tmp_path, config, dict(tree_flatten(tiny.build(config).parameters())))
+    with engine(tmp_path, max_model_len=None) as running:
+        assert running.llm.model_config.max_model_len == config["max_position_embeddings"]
+        running.check([prompt(0, 20)])
+
+
+@pytest.mark.parametrize("vision", [False, True], ids=["text-only", "whole"])
+@pytest.mark.parametrize("model_type", ["qwen3_5", "gemma4"])
+def test_a_vision_wrapper_serves_text(checkpoint, tmp_path, model_type, vision):
+    config = config_for(model_type) | {"vision_config": {"hidden_size": 64}, "image_token_id": 2}
+    weights = mx.load(checkpoint(model_type) / "model.safetensors")
+    if vision:
+        weights["vision_tower.patch_embed.proj.weight"] = mx.ones((64, 2, 4, 4, 3))
+        for name in ("preprocessor_config", "processor_config", "video_preprocessor_config"):
+            (tmp_path / f"{name}.json").write_text('{"processor_class": "AbsentProcessor"}')
+    tiny.write(tmp_path, config, weights)
+    tiny_tokenizer = tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCAB)}, "w0")
+    tokenizers.Tokenizer(tiny_tokenizer).save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+    with engine(tmp_path, skip_tokenizer_init=False) as running:
+        running.folder = checkpoint(model_type)
+        running.check([prompt(0, 30)])

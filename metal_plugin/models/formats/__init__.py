@@ -1,1 +1,4 @@
-"""Built-in implementations of `metal_checkpoint_format`. Every module here is registered."""
+"""Built-in implementations of `metal_checkpoint_format`, and the code that they share.
+
+Every module here is registered.
+"""
