@@ -25,10 +25,12 @@ class MetalPlatform(Platform):
 
         check_install()
         if vllm_config.model_config is not None:
+            from metal_plugin.platform.eos import add_eos_ids
             from metal_plugin.platform.flags import refuse_unsupported_flags
 
             refuse_unsupported_flags(vllm_config)
             check_model(vllm_config)
+            add_eos_ids(vllm_config.model_config)
             # Unless the user chose a length, fit it to the pool instead of failing to start.
             if vllm_config.model_config.original_max_model_len is None:
                 vllm_config.model_config.original_max_model_len = -1
