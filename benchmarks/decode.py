@@ -25,18 +25,22 @@ from tests.support.engine import engine, prompt
 from tests.support.server import SMOL
 
 ROUNDS = 15
+DEVICE_BACKEND = "metal" if mx.metal.is_available() else "portable"
 
 
-def ours(running, tokens, count):
-    """The tokens, and the seconds for each after the first few."""
+def ours(running, tokens, count, streams=1, **first):
+    """The first stream's tokens, and the seconds for a step. `first` sets its sampling."""
     llm_engine = running.llm.llm_engine
-    params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
-    llm_engine.add_request("0", {"prompt_token_ids": tokens}, params)
+    for stream in range(streams):
+        options = {"temperature": 0} | (first if stream == 0 else {})
+        params = SamplingParams(max_tokens=count, ignore_eos=True, **options)
+        llm_engine.add_request(str(stream), {"prompt_token_ids": tokens}, params)
     times, new = [], []
     while llm_engine.has_unfinished_requests():
         for output in llm_engine.step():
-            new = list(output.outputs[0].token_ids)
-            times.append(time.perf_counter())
+            if output.request_id == "0":
+                new = list(output.outputs[0].token_ids)
+                times.append(time.perf_counter())
     return new, steady(times)
 
 
@@ -65,18 +69,18 @@ def steady(times):
     return statistics.median(later - earlier for earlier, later in pairwise(times[3:-3]))
 
 
-def compare(title, first, second, least=0.0, most=math.inf):
+def compare(title, first, second, least=0.0, most=math.inf, same=True):
     """Interleaved rounds. Prints both medians, and the first's time over the second's."""
     rounds = [(first(), second()) for _ in range(ROUNDS + 1)][1:]
-    same = all(a[0] == b[0] for a, b in rounds)
+    agree = not same or all(a[0] == b[0] for a, b in rounds)
     ratios = sorted(a[1] / b[1] for a, b in rounds)
     a, b = (1000 * statistics.median(pair[side][1] for pair in rounds) for side in range(2))
     print(
         f"{title}: {a:.2f} ms over {b:.2f} ms a step, ratio {statistics.median(ratios):.2f} "
-        f"({ratios[0]:.2f} to {ratios[-1]:.2f}), {'same' if same else 'DIFFERENT'} tokens",
+        f"({ratios[0]:.2f} to {ratios[-1]:.2f}){'' if agree else ', DIFFERENT tokens'}",
         flush=True,
     )
-    return same and least <= statistics.median(ratios) <= most
+    return agree and least <= statistics.median(ratios) <= most
 
 
 def main():
@@ -103,9 +107,7 @@ def main():
     folder = Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
     model, _ = load_model(folder)
     model.set_dtype(mx.float32)
-    with engine(
-        folder, "metal" if mx.metal.is_available() else "portable", record=False
-    ) as running:
+    with engine(folder, DEVICE_BACKEND, record=False) as running:
         for theirs in (batch_generator, single_stream):
             sides = (partial(theirs, model), partial(ours, running))
             title = f"{running.worker.backend}, SmolLM2-135M, mlx-lm's {theirs.__name__} over ours"

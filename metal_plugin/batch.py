@@ -17,6 +17,20 @@ class Span(NamedTuple):
     turn: int  # in the scheduler's order. A span may hit blocks that an earlier turn fills.
 
 
+class Embeds(NamedTuple):
+    """Embeddings that take the place of some rows' tokens."""
+
+    rows: np.ndarray  # ascending
+    values: mx.array  # [rows, hidden]
+
+    def within(self, start: int, stop: int) -> "Embeds | None":
+        """Those of a range of rows, counted from its start."""
+        first, last = np.searchsorted(self.rows, [start, stop]).tolist()
+        return (
+            Embeds(self.rows[first:last] - start, self.values[first:last]) if last > first else None
+        )
+
+
 @dataclass(frozen=True)
 class Batch:
     spans: Sequence[Span]  # shortest first, so that decodes are neighbours
@@ -25,16 +39,25 @@ class Batch:
     positions: mx.array  # [rows]
     positions_np: np.ndarray
     logit_rows: np.ndarray  # the rows that need logits, ascending
+    embeds: Embeds | None
 
     @classmethod
-    def pack(cls, spans: Sequence[Span], tokens: mx.array, num_logits: Sequence[int]) -> "Batch":
+    def pack(
+        cls,
+        spans: Sequence[Span],
+        tokens: mx.array,
+        num_logits: Sequence[int],
+        embeds: Embeds | None = None,
+    ) -> "Batch":
         """`num_logits` says for how many of each span's last rows logits are wanted."""
         lengths = np.array([span.length for span in spans])
         cu_rows = cumulative(lengths)
         positions = ranges(np.array([span.position for span in spans]), lengths)
         wanted = np.array(num_logits)
         logit_rows = ranges(cu_rows[1:] - wanted, wanted)
-        return cls(spans, cu_rows, tokens[:, None], mx.array(positions), positions, logit_rows)
+        return cls(
+            spans, cu_rows, tokens[:, None], mx.array(positions), positions, logit_rows, embeds
+        )
 
 
 def cumulative(counts: np.ndarray) -> np.ndarray:

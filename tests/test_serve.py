@@ -96,18 +96,21 @@ def test_completions_and_chat_at_once(server, follows_mlx_lm):
         assert follows_mlx_lm(prompt, tokens) == text
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("presence_penalty", {"presence_penalty": 1}),
-        ("logprobs", {"logprobs": True}),
-        ("bad_words", {"extra_body": {"bad_words": ["a"]}}),
-        ("structured_outputs", {"response_format": {"type": "json_object"}}),
-    ],
-)
-def test_an_unsupported_parameter_gets_a_400(server, name, options):
-    with pytest.raises(openai.BadRequestError, match=name):
-        server.client.chat.completions.create(model="model", messages=CHAT, **options)
+def test_a_refused_parameter_gets_a_400(server):
+    with pytest.raises(openai.BadRequestError, match="top_k"):
+        server.client.completions.create(model="model", prompt="Hi", extra_body={"top_k": 2**64})
+
+
+def test_echo_gives_the_same_logprobs_again(server):
+    def echo():
+        options = {"prompt": TEXTS[0], "echo": True, "logprobs": 1, "max_tokens": 0}
+        return server.client.completions.create(model="model", **options).choices[0].logprobs
+
+    first = echo()
+    assert "".join(first.tokens) == TEXTS[0]
+    assert first.token_logprobs[0] is None
+    assert all(-20 < value < 0 for value in first.token_logprobs[1:])
+    assert echo() == first
 
 
 def test_the_log_gives_the_pool_and_the_wired_limit(server):

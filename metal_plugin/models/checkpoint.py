@@ -13,9 +13,7 @@ WEIGHTS = "model*.safetensors"  # the files that mlx-lm reads
 def fetch(config: VllmConfig) -> Path:
     """The checkpoint's folder, downloaded if the model is a Hugging Face id."""
     model, load = config.model_config, config.load_config
-    if Path(model.model).exists():
-        return Path(model.model)
-    return Path(
+    return local_folder(config) or Path(
         snapshot_download(
             model.model,
             revision=model.revision,
@@ -25,6 +23,17 @@ def fetch(config: VllmConfig) -> Path:
             ignore_patterns=load.ignore_patterns,
         )
     )
+
+
+def local_folder(config: VllmConfig) -> Path | None:
+    folder, download_dir = Path(config.model_config.model), config.load_config.download_dir
+    if not folder.is_dir():
+        return None
+    # Offline, vLLM turns an id into its snapshot in the default cache, wherever the weights went.
+    if download_dir and folder.parent.name == "snapshots":
+        twin = Path(download_dir, *folder.parts[-3:]).expanduser()
+        return twin if twin.is_dir() else folder
+    return folder
 
 
 def check_weights(folder: Path) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from metal_plugin.backend import Backend
-from metal_plugin.batch import Batch, Span
+from metal_plugin.batch import Batch, Embeds, Span
 from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.cache.pool import Place, Pool
 from metal_plugin.kernels.paged import shaders_attend
@@ -37,20 +37,20 @@ def fit_model(module: nn.Module, name: str, dtype: mx.Dtype) -> ServedModel:
                 "its logits are not finite in mlx-lm itself; try another --dtype"
             )
     except Exception as error:
-        raise UnsupportedModel(f"Cannot serve {name}: {error}.") from error
+        raise UnsupportedModel(f"Cannot serve {name}: {str(error).rstrip('.')}.") from error
 
     @functools.cache
     def own_noise() -> float:
         """How far mlx-lm is from itself when it takes the same prompts in other chunks."""
-        return _distance(_reference(module, [[1] * len(prompt) for prompt in _PROMPTS]), expected)
+        return distance(_reference(module, [[1] * len(prompt) for prompt in _PROMPTS]), expected)
 
     failures = []
     for model.tier in Tier:
         try:
             logits, layers = _through_seam(model)
-            distance = _distance(logits, expected)
-            if not (distance <= _ROUNDING[dtype] or distance <= min(3 * own_noise(), 0.25)):
-                raise UnsupportedModel(f"its logits differ from mlx-lm's by {distance:.2g}")
+            error_size = distance(logits, expected)
+            if not (error_size <= _ROUNDING[dtype] or error_size <= min(3 * own_noise(), 0.25)):
+                raise UnsupportedModel(f"its logits differ from mlx-lm's by {error_size:.2g}")
         except Exception as error:  # An unmodified model can trip on a stand-in in any way.
             logger.debug("The %s tier failed", model.tier, exc_info=True)
             failures.append(f"{model.tier}: {str(error).partition(chr(10))[0]}")
@@ -60,6 +60,18 @@ def fit_model(module: nn.Module, name: str, dtype: mx.Dtype) -> ServedModel:
         logger.info("%s matches mlx-lm on the %s tier.%s", name, model.tier, slower)
         return model
     raise UnsupportedModel(f"Cannot serve {name}: no tier reproduces it ({'; '.join(failures)}).")
+
+
+def probe_pool(model: ServedModel) -> Pool:
+    """A few small blocks, all in one group."""
+    places = [Place(0, slab, 0) for slab in range(len(model.layers))]
+    return Pool(Backend.PORTABLE, 5, [_BLOCK_SIZE], model.layers, places)
+
+
+def probe_batch(tokens: list[int], embeds: Embeds | None = None) -> Batch:
+    """One short prompt in such a pool, with logits for every token."""
+    span = Span(0, len(tokens), [np.arange(1, 5, dtype=np.int32)], 0)
+    return Batch.pack([span], mx.array(tokens), [len(tokens)], embeds)
 
 
 def _reference(module: nn.Module, chunks: Sequence[Sequence[int]]) -> mx.array:
@@ -76,8 +88,7 @@ def _reference(module: nn.Module, chunks: Sequence[Sequence[int]]) -> mx.array:
 def _through_seam(model: ServedModel) -> tuple[mx.array, list[Layer]]:
     """The same logits from a small pool, and the layers with what the run showed of them."""
     layers = model.trace.layers
-    places = [Place(0, slab, 0) for slab in range(len(layers))]
-    pool = Pool(Backend.PORTABLE, 5, [_BLOCK_SIZE], layers, places)
+    pool = probe_pool(model)
     tables = np.array([[3, 1], [2, 4]], np.int32)
     logits, caches = {}, []
     for step in range(len(_CHUNKS[0])):
@@ -90,7 +101,7 @@ def _through_seam(model: ServedModel) -> tuple[mx.array, list[Layer]]:
         batch = Batch.pack(spans, mx.array(tokens), [1] * len(spans))
         if model.tier is Tier.PAGED:
             caches = model.stand_ins(batch, pool)
-            rows = model.forward_paged(batch, caches)
+            rows = model.head(model.run(batch.tokens, caches, None), batch.logit_rows)
         else:
             rows = model.forward(batch, pool)
         pool.storage.submit(rows)
@@ -117,5 +128,5 @@ def _as_attended(layer: AttentionLayer, cache: PagedCache) -> AttentionLayer:
     return replace(layer, window=window, scorings=frozenset(cache.scorings))
 
 
-def _distance(actual: mx.array, expected: mx.array) -> float:
+def distance(actual: mx.array, expected: mx.array) -> float:
     return (mx.sqrt(mx.square(actual - expected).mean()) / expected.std(axis=-1).mean()).item()

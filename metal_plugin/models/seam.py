@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from metal_plugin.batch import Batch
+from metal_plugin.batch import Batch, Embeds
 from metal_plugin.cache.layers import AttentionLayer
 from metal_plugin.cache.pool import Pool
 from metal_plugin.layers.attention import PagedCache, install_hook
@@ -34,26 +34,60 @@ def intercept(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     object.__setattr__(module, "__class__", type(base.__name__, (base,), {"__call__": __call__}))
 
 
+class _Taps:
+    """Reaches into a call of the model: its first layer's input, and its backbone's output."""
+
+    embeds: Embeds | None = None  # to put in place of some rows' token embeddings
+    hidden: mx.array | None = None  # the backbone's output. If set, the backbone is skipped.
+
+    def first_layer(self, layer: Callable[..., Any], x: mx.array, *args: Any, **kwargs: Any) -> Any:
+        if self.embeds is not None:
+            rows = x.reshape(-1, x.shape[-1])
+            rows[mx.array(self.embeds.rows)] = self.embeds.values.astype(x.dtype)
+            x = rows.reshape(x.shape)
+        return layer(x, *args, **kwargs)
+
+    def backbone(self, backbone: Callable[..., mx.array], *args: Any, **kwargs: Any) -> mx.array:
+        if self.hidden is None:
+            self.hidden = backbone(*args, **kwargs)
+        return self.hidden
+
+
 class ServedModel:
     def __init__(self, module: nn.Module, trace: Trace) -> None:
         self.module, self.trace = module, trace
         self.layers = trace.layers
         self.tier = Tier.PAGED
-        self._selection: list[mx.array] = []
+        self._taps: list[_Taps] = []  # those of the call in progress, if it is ours
         install_hook()
         for inner in module.modules():
             if replacement := plugin_hooks().metal_adapt_module(module=inner):
                 intercept(inner, _when_paged(replacement))
         for recurrent in trace.recurrent:
             intercept(recurrent, call_by_sequence)
-        # Through a list and not through self, so that no cycle keeps the weights alive.
-        intercept(trace.backbone, _selecting(self._selection))
+        intercept(trace.backbone, _tapped(self._taps, _Taps.backbone))
+
+    def accept_embeds(self) -> None:
+        """From now on, honour a batch's `embeds`."""
+        intercept(self.module.layers[0], _tapped(self._taps, _Taps.first_layer))
 
     def forward(self, batch: Batch, pool: Pool) -> mx.array:
-        """Logits for the batch's `logit_rows`, as [rows, vocabulary]."""
+        """Logits for the batch's `logit_rows`."""
+        return self.head(self.backbone(batch, pool), batch.logit_rows)
+
+    def backbone(self, batch: Batch, pool: Pool) -> mx.array:
+        """The last hidden state of every row, as [rows, 1, hidden]."""
         if self.tier is Tier.PAGED:
-            return self.forward_paged(batch, self.stand_ins(batch, pool))
-        return self._forward_per_sequence(batch, pool)
+            return self.run(batch.tokens, self.stand_ins(batch, pool), batch.embeds)
+        return self._run_per_sequence(batch, pool)
+
+    def head(self, hidden: mx.array, rows: np.ndarray) -> mx.array:
+        """Logits for some rows, in ascending order, as [rows, vocabulary]."""
+        if not len(rows):
+            return mx.zeros((0, 0))
+        taps = _Taps()
+        taps.hidden = hidden if len(rows) == hidden.shape[0] else hidden[mx.array(rows)]
+        return self._call(mx.zeros((len(rows), 1), mx.int32), None, taps).reshape(len(rows), -1)
 
     def stand_ins(self, batch: Batch, pool: Pool) -> list[Any]:
         return [
@@ -65,12 +99,16 @@ class ServedModel:
             )
         ]
 
-    def forward_paged(self, batch: Batch, stand_ins: list[Any]) -> mx.array:
-        return self._call(batch.tokens, stand_ins, batch.logit_rows)
+    def run(self, tokens: mx.array, stand_ins: list[Any], embeds: Embeds | None) -> mx.array:
+        """The backbone's output. Nothing depends on this call's logits, so they are never made."""
+        taps = _Taps()
+        taps.embeds = embeds
+        self._call(tokens, self.trace.caches(stand_ins), taps)
+        return taps.hidden
 
-    def _forward_per_sequence(self, batch: Batch, pool: Pool) -> mx.array:
+    def _run_per_sequence(self, batch: Batch, pool: Pool) -> mx.array:
         layers = list(zip(self.layers, pool.stores, pool.addresses(batch), strict=True))
-        rows, logits = batch.logit_rows, {}
+        hidden = {}
         for span in sorted(range(len(batch.spans)), key=lambda span: batch.spans[span].turn):
             start, stop = batch.cu_rows[span : span + 2].tolist()
             with ExitStack() as stack:
@@ -82,20 +120,25 @@ class ServedModel:
                     )
                     for layer, store, at in layers
                 ]
-                wanted = rows[(start <= rows) & (rows < stop)] - start
-                logits[span] = self._call(batch.tokens[start:stop].T, caches, wanted)
-        return mx.concatenate([logits[span] for span in sorted(logits)])
+                embeds = batch.embeds and batch.embeds.within(start, stop)
+                hidden[span] = self.run(batch.tokens[start:stop].T, caches, embeds).swapaxes(0, 1)
+        return mx.concatenate([hidden[span] for span in sorted(hidden)])
 
-    def _call(self, tokens: mx.array, stand_ins: list[Any], rows: np.ndarray) -> mx.array:
-        if len(rows) < tokens.size:
-            self._selection.append(mx.array(rows if len(rows) else [0]))
+    def _call(self, tokens: mx.array, caches: list[Any] | None, taps: _Taps) -> mx.array:
+        self._taps.append(taps)
         try:
-            logits = self.module(tokens, cache=self.trace.caches(stand_ins))
+            return self.module(tokens, cache=caches)
         finally:
-            self._selection.clear()
-        if not len(rows):  # Nothing will depend on the head, so it never runs.
-            return mx.zeros((0, logits.shape[-1]), logits.dtype)
-        return logits.reshape(len(rows), -1)
+            self._taps.clear()
+
+
+def _tapped(taps: list[_Taps], tap: Callable[..., Any]) -> Callable[..., Any]:
+    """Holds the list and not its owner, so that no cycle keeps the weights alive."""
+
+    def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return tap(taps[0], original, *args, **kwargs) if taps else original(*args, **kwargs)
+
+    return call
 
 
 def _when_paged(replacement: Callable[..., mx.array]) -> Callable[..., mx.array]:
@@ -105,15 +148,5 @@ def _when_paged(replacement: Callable[..., mx.array]) -> Callable[..., mx.array]
         if any(isinstance(value, PagedCache) for value in (*args, *kwargs.values())):
             return replacement(original.__self__, *args, **kwargs)
         return original(*args, **kwargs)
-
-    return call
-
-
-def _selecting(selection: list[mx.array]) -> Callable[..., mx.array]:
-    """Drops the rows that need no logits from the backbone's output, ahead of the head."""
-
-    def call(backbone: Callable[..., mx.array], *args: Any, **kwargs: Any) -> mx.array:
-        hidden = backbone(*args, **kwargs)
-        return hidden.flatten(0, 1)[selection[0]][:, None] if selection else hidden
 
     return call

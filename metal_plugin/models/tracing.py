@@ -27,6 +27,7 @@ class Trace:
     tree: list[Any]
     backbone: nn.Module  # the innermost module that takes all the caches
     recurrent: list[nn.Module]  # the innermost modules that take a recurrent cache
+    num_logits: int
 
     def caches(self, stand_ins: list[Any]) -> list[Any]:
         """What to pass to the model, given a stand-in for each layer."""
@@ -63,7 +64,7 @@ def trace_model(model: nn.Module) -> Trace:
 
     with mock.patch.object(mx.fast, "scaled_dot_product_attention", spy):
         model(mx.array([[1, 2, 3]]), cache=caches)
-        model(mx.array([[4]]), cache=caches)
+        num_logits = model(mx.array([[4]]), cache=caches).shape[-1]
 
     layers: list[Layer] = []
     indices, recurrent = {}, {}
@@ -82,7 +83,9 @@ def trace_model(model: nn.Module) -> Trace:
 
     outer = _shared([callers for use in uses for callers in use.callers])
     backbone = [model, *(module for module, takes_all in outer if takes_all)][-1]
-    return Trace(layers, [shape(cache) for cache in caches], backbone, list(recurrent.values()))
+    return Trace(
+        layers, [shape(cache) for cache in caches], backbone, list(recurrent.values()), num_logits
+    )
 
 
 def _leaves(caches: Any) -> Iterator[Any]:

@@ -1,7 +1,6 @@
 """What can be found wrong with the install or the model before the engine starts."""
 
 import resource
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from metal_plugin.backend import VARIABLE, Backend, selected_backend
@@ -41,14 +40,14 @@ def check_install() -> None:
 
 
 def check_model(config: "VllmConfig") -> None:
-    from metal_plugin.models.checkpoint import check_weights
+    from metal_plugin.models.checkpoint import check_weights, local_folder
     from metal_plugin.models.loading import check_config
 
     model = config.model_config
     check_config(checkpoint_config(model), model.trust_remote_code)
     _check_generation_config(model)
-    if Path(model.model).is_dir():
-        check_weights(Path(model.model))
+    if folder := local_folder(config):
+        check_weights(folder)
 
 
 def checkpoint_config(model: "ModelConfig") -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Refuses, at start-up, the flags that the worker would otherwise ignore."""
 
-from importlib.metadata import entry_points
 from operator import attrgetter
 from typing import Any
 
@@ -46,11 +45,7 @@ _HONOURED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "--model-class-overrides": ("model_config.model_class_overrides", _OFF),
     "--hf-config-path": ("model_config.hf_config_path", _OFF),
     "--quantization-config": ("model_config.quantization_config", _OFF),
-    "--enable-prompt-embeds": ("model_config.enable_prompt_embeds", _OFF),
-    "--logits-processors": ("model_config.logits_processors", _OFF),
-    "--masked-token-ids": ("model_config.masked_token_ids", _OFF),
     "--return-sampling-mask": ("model_config.return_sampling_mask", _OFF),
-    "--enable-trace-replay": ("model_config.enable_trace_replay", _OFF),
     "--use-fp64-gumbel": ("model_config.use_fp64_gumbel", _OFF),
     "--enable-layerwise-nvtx-tracing": ("observability_config.enable_layerwise_nvtx_tracing", _OFF),
     "--cudagraph-metrics": ("observability_config.cudagraph_metrics", _OFF),
@@ -73,8 +68,6 @@ def refuse_unsupported_flags(config: VllmConfig) -> None:
         refused.append("--mamba-block-size (use --block-size)")
     if callable(model.hf_overrides):
         refused.append("hf_overrides as a function")
-    if entry_points(group="vllm.logits_processors"):
-        refused.append("installed `vllm.logits_processors` plugins")
     if refused:
         raise ValueError(
             f"metal-plugin does not support {', '.join(refused)}. Start without "

@@ -1,6 +1,7 @@
 """The platform class. It imports no MLX, so that a broken install is reported by a hook."""
 
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -10,12 +11,20 @@ if TYPE_CHECKING:
     import torch
     from vllm.config import VllmConfig
 
+_IS_MAC = sys.platform == "darwin"
+
 
 class MetalPlatform(Platform):
     _enum = PlatformEnum.OOT
     # vLLM passes both to torch. Whatever it makes with torch lives on the CPU.
     device_name = "cpu"
     device_type = "cpu"
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from metal_plugin.platform.gguf import refuse_gguf
+
+        refuse_gguf()
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
@@ -52,6 +61,11 @@ class MetalPlatform(Platform):
         from metal_plugin.platform.requests import refuse_unsupported_request
 
         refuse_unsupported_request(processed_inputs, params)
+
+    @property
+    def supported_dtypes(self) -> list["torch.dtype"]:
+        """`--dtype auto` gives a float32 checkpoint the first. On a CPU, 16 bits are far slower."""
+        return sorted(super().supported_dtypes, key=lambda t: (t.itemsize == 4) == _IS_MAC)
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

@@ -15,6 +15,7 @@ from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsPP
 from vllm.platforms import current_platform
 from vllm.transformers_utils import config as vllm_configs
+from vllm.transformers_utils.model_arch_config_convertor import MODEL_ARCH_CONFIG_CONVERTORS
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from metal_plugin.backend import VARIABLE
@@ -53,8 +54,15 @@ class ConfigParser(vllm_configs.HFConfigParser):
         saved, _ = PreTrainedConfig.get_config_dict(
             model, revision=revision, token=kwargs.get("token"), local_files_only=HF_HUB_OFFLINE
         )
+        if not saved:
+            raise ValueError(
+                f"{model} has no config.json, which mlx-lm needs. Serve the model's Hugging Face "
+                "or MLX release."
+            )
         try:
             _, config = super().parse(model, trust_remote_code, revision, code_revision, **kwargs)
+            if not isinstance(config.get_text_config(), PreTrainedConfig):
+                raise TypeError("it takes this model_type for one with no text model")
         except Exception as error:  # transformers has its own exception types for bad fields.
             # Serving needs none of that code, but whoever asked to run it should hear it failed.
             remote = trust_remote_code and "AutoConfig" in saved.get("auto_map", {})
@@ -98,7 +106,8 @@ def register_config_parser() -> None:
     # vLLM warns of the replacement, which is of no use to a user.
     log = logging.getLogger(vllm_configs.__name__)
     was_disabled, log.disabled = log.disabled, True
-    vllm_configs.register_config_parser("hf")(ConfigParser)
+    for name in ("hf", "mistral"):  # Mistral's releases hold both layouts.
+        vllm_configs.register_config_parser(name)(ConfigParser)
     log.disabled = was_disabled
 
 
@@ -106,9 +115,11 @@ def _plain_config(saved: dict[str, Any]) -> PreTrainedConfig:
     """Only what the front end reads: lengths, sizes, token ids and the model's names."""
     config = PreTrainedConfig()
     for key, value in (saved | (saved.get("text_config") or {})).items():
-        if isinstance(value, int | str | list) and key not in ("layer_types", "torch_dtype"):
+        if (isinstance(value, int | str) and key != "torch_dtype") or key.endswith("_token_id"):
             vars(config)[key] = value
-    config.model_type = saved.get("model_type", "")
+    # vLLM's readers for particular types need the fields that were left out.
+    name = saved.get("model_type", "")
+    config.model_type = f"mlx_{name}" if name in MODEL_ARCH_CONFIG_CONVERTORS else name
     config.architectures = saved.get("architectures")
     config.dtype = getattr(torch, saved.get("dtype") or saved.get("torch_dtype") or "", None)
     return config

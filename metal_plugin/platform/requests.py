@@ -6,7 +6,19 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 # The worker applies these.
-SAMPLED = {"temperature", "top_k", "top_p", "min_p", "seed"}
+SAMPLED = {
+    *("temperature", "top_k", "top_p", "min_p", "seed", "trace_decode_token_ids"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens"),
+    *(
+        "logit_bias",
+        "allowed_token_ids",
+        "bad_words",
+        "structured_outputs",
+        "thinking_token_budget",
+    ),
+    *("logprobs", "logprob_token_ids"),
+    *("prompt_logprobs", "prompt_logprob_token_ids", "prompt_logprob_start"),
+}
 # vLLM's engine or front end applies these, or keeps them for its own use.
 ENGINE = {
     "n",
@@ -27,8 +39,7 @@ ENGINE = {
     "skip_reading_prefix_cache",
     "extra_args",
 }
-# Any other field must keep its default, so one that a later vLLM adds is refused too.
-_DEFAULTS = SamplingParams()
+# These must stay off, and so must any that a later vLLM adds.
 REFUSED = [
     name
     for name in SamplingParams.__struct_fields__
@@ -39,20 +50,15 @@ REFUSED = [
 def refuse_unsupported_request(inputs: Any, params: Any) -> None:
     if not isinstance(params, SamplingParams):
         raise VLLMValidationError("metal-plugin serves text generation only, not pooling.")
-    if inputs["type"] != "token":
-        raise VLLMValidationError("metal-plugin takes only text and token prompts.")
+    if inputs["type"] not in ("token", "embeds"):
+        raise VLLMValidationError("metal-plugin takes only text, token and embedding prompts.")
     for name in REFUSED:
-        value, default = getattr(params, name), getattr(_DEFAULTS, name)
-        if value is default or value is False or (isinstance(value, dict | list) and not value):
-            continue
-        if default is None or value != default:
+        if getattr(params, name):
             raise VLLMValidationError(
-                f"metal-plugin does not support `{name}`. Leave it out of the request. If the "
-                "model's generation_config.json sets it, serve with --generation-config vllm.",
-                parameter=name,
+                f"metal-plugin does not support `{name}`. Leave it out.", parameter=name
             )
     # vLLM checks only the upper end, and MLX reads any index without a check.
-    if min(inputs["prompt_token_ids"], default=0) < 0:
+    if min(inputs.get("prompt_token_ids") or [0]) < 0:
         raise VLLMValidationError("Token ids cannot be negative.", parameter="prompt")
     # These cross to the engine as 64-bit integers.
     for name in ("seed", "top_k"):

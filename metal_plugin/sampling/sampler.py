@@ -1,69 +1,152 @@
-"""Greedy decoding, temperature, min-p, top-k and top-p, in vLLM's order."""
+"""From logits to tokens and their log-probabilities, in vLLM's order."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from vllm.sampling_params import SamplingParams, SamplingType
+from vllm.config import VllmConfig
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import GrammarOutput
 
+from metal_plugin.sampling.custom import CustomProcessors
 from metal_plugin.sampling.draw import draw
+from metal_plugin.sampling.filters import Settings, shape_logits
+from metal_plugin.sampling.logprobs import PromptScorer, Scores, score_sampled
+from metal_plugin.sampling.processors import Processor, processors_for
+from metal_plugin.sampling.thinking import ThinkingBudget
 
 
-class Settings(NamedTuple):
-    temperature: float  # 0 is greedy
-    min_p: float
-    top_k: int  # 0 is off
-    top_p: float
-    seed: int
+@dataclass(slots=True)
+class Sampling:
+    """One request's sampling state."""
 
-    @classmethod
-    def of(cls, params: SamplingParams, rng: np.random.Generator) -> "Settings":
-        greedy = params.sampling_type is SamplingType.GREEDY or params.top_k == 1
-        seed = int(rng.integers(2**63)) if params.seed is None else params.seed
-        temperature = 0.0 if greedy else params.temperature
-        return cls(temperature, params.min_p, max(params.top_k, 0), params.top_p, seed)
-
-
-def sample(logits: mx.array, settings: Sequence[Settings], positions: Sequence[int]) -> mx.array:
-    """One token for each row of `logits`. `positions` are those of the new tokens."""
-    if not settings:
-        return mx.zeros(0, mx.int32)
-    tokens = mx.argmax(logits, axis=-1).astype(mx.int32)
-    rows = [row for row, own in enumerate(settings) if own.temperature]
-    if not rows:
-        return tokens
-    random = [settings[row] for row in rows]
-    seeds, places = [own.seed for own in random], [positions[row] for row in rows]
-    if len(rows) == len(settings):
-        return draw(shape_logits(logits, random), seeds, places)
-    index = mx.array(rows)
-    tokens[index] = draw(shape_logits(logits[index], random), seeds, places)
-    return tokens
+    request_id: str
+    params: SamplingParams
+    tokens: list[int]  # the request's own list
+    num_prompt: int
+    settings: Settings
+    processors: list[Processor]
+    final_processors: list[Processor]  # which overrule users' processors
+    prompt_scorer: PromptScorer | None
 
 
-def shape_logits(logits: mx.array, settings: Sequence[Settings]) -> mx.array:
-    """Float32 logits after temperature, with minus infinity for what the filters exclude."""
-    logits = logits.astype(mx.float32) / _column([own.temperature for own in settings])
-    if any(own.min_p for own in settings):
-        floor = logits.max(axis=-1, keepdims=True) + mx.log(_column([s.min_p for s in settings]))
-        logits = mx.where(logits < floor, -mx.inf, logits)
+class Sampled(NamedTuple):
+    tokens: mx.array  # [rows]
+    scored_rows: list[int]
+    scores: Scores | None
 
-    vocabulary = logits.shape[-1]
-    top_k = [min(own.top_k or vocabulary, vocabulary) for own in settings]
-    if min(top_k) == vocabulary and all(own.top_p == 1 for own in settings):
+
+class Sampler:
+    def __init__(self, config: VllmConfig) -> None:
+        model = config.model_config
+        self._vocabulary, self._reasoning = model.get_vocab_size(), config.reasoning_config
+        self._rng = np.random.default_rng(None if model.seed is None else model.seed % 2**64)
+        self._normalize = model.logprobs_mode.endswith("logprobs")
+        self._scores_processed = model.logprobs_mode.startswith("processed")
+        self._masked = None
+        if model.masked_token_ids:
+            self._masked = mx.array(np.isin(np.arange(self._vocabulary), model.masked_token_ids))
+        self.custom = CustomProcessors(config)
+
+    def start(
+        self, request_id: str, params: SamplingParams, tokens: list[int], num_prompt: int
+    ) -> Sampling:
+        """For a new request, or a resumed one whose `tokens` include its output so far."""
+        self.custom.add(request_id, params, tokens, num_prompt)
+        budget, scorer = params.thinking_token_budget, None
+        scored = params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
+        if scored and len(tokens) == num_prompt:
+            scorer = PromptScorer(params, tokens[:], self._normalize)
+        return Sampling(
+            request_id,
+            params,
+            tokens,
+            num_prompt,
+            Settings.of(params, self._rng),
+            processors_for(params, tokens, num_prompt, self._vocabulary),
+            [] if budget is None else [ThinkingBudget(budget, self._reasoning, tokens)],
+            scorer,
+        )
+
+    def needs_history(self, rows: Sequence[Sampling]) -> bool:
+        """Whether `sample` will read these requests' `tokens`, which must then be complete."""
+        wanted = self.custom.wanted_by
+        return bool(wanted) and any(own.request_id in wanted for own in rows)
+
+    def sample(
+        self,
+        logits: mx.array,
+        rows: Sequence[Sampling],
+        positions: Sequence[int],
+        grammar: GrammarOutput | None,
+    ) -> Sampled:
+        """`positions` are those of the new tokens."""
+        if not rows:
+            return Sampled(mx.zeros(0, mx.int32), [], None)
+        if logits.shape[-1] > self._vocabulary:  # A head can be padded.
+            logits = logits[:, : self._vocabulary]
+        if self._masked is not None:
+            logits = mx.where(self._masked, -mx.inf, logits)
+        raw = logits = _apply_grammar(logits, rows, grammar) if grammar else logits
+
+        outputs = [position - own.num_prompt for own, position in zip(rows, positions, strict=True)]
+        logits = _process(logits, [own.processors for own in rows], outputs)
+        if self.needs_history(rows):
+            logits = self.custom.apply(logits, [(own.request_id, own.tokens) for own in rows])
+        logits = _process(logits, [own.final_processors for own in rows], outputs)
+        tokens = draw(logits, [own.settings for own in rows], positions)
+
+        for row, own in enumerate(rows):
+            if outputs[row] < len(own.params.trace_decode_token_ids or ()):
+                tokens[row] = own.params.trace_decode_token_ids[outputs[row]]
+        for row, own in enumerate(rows):
+            for processor in (*own.processors, *own.final_processors):
+                processor.observe(tokens[row])
+
+        scored = [row for row, own in enumerate(rows) if own.params.num_logprobs is not None]
+        if not scored:
+            return Sampled(tokens, [], None)
+        index = mx.array(scored)
+        if self._scores_processed:
+            basis = shape_logits(logits[index], [rows[row].settings for row in scored])
+        else:
+            basis = raw[index].astype(mx.float32)
+        params = [rows[row].params for row in scored]
+        return Sampled(tokens, scored, score_sampled(basis, tokens[index], params, self._normalize))
+
+
+def _process(
+    logits: mx.array, processors: Sequence[Sequence[Processor]], num_outputs: Sequence[int]
+) -> mx.array:
+    changed: dict[int, mx.array] = {}
+    for row, own in enumerate(processors):
+        for processor in own:
+            before = changed[row] if row in changed else logits[row].astype(mx.float32)
+            changed[row] = processor.apply(before, num_outputs[row])
+    return (
+        _with_rows(logits, list(changed), mx.stack(list(changed.values()))) if changed else logits
+    )
+
+
+def _apply_grammar(logits: mx.array, rows: Sequence[Sampling], grammar: GrammarOutput) -> mx.array:
+    """Token t is allowed if bit t % 32 of word t // 32 is set."""
+    masks = {request_id: i for i, request_id in enumerate(grammar.structured_output_request_ids)}
+    bound = [row for row, own in enumerate(rows) if own.request_id in masks]
+    if not bound:
         return logits
-    ascending = mx.sort(logits, axis=-1)
-    floor = mx.take_along_axis(ascending, vocabulary - _column(top_k), axis=-1)
-    if any(own.top_p < 1 for own in settings):
-        # Drop the least likely tokens that together hold at most 1 - top_p, but never the best.
-        shares = mx.softmax(mx.where(ascending < floor, -mx.inf, ascending), axis=-1)
-        spare = _column([1 - own.top_p if own.top_p < 1 else -1.0 for own in settings])
-        dropped = (mx.cumsum(shares, axis=-1) <= spare).sum(axis=-1, keepdims=True)
-        least = mx.take_along_axis(ascending, mx.minimum(dropped, vocabulary - 1), axis=-1)
-        floor = mx.maximum(floor, least)
-    return mx.where(logits < floor, -mx.inf, logits)
+    words = grammar.grammar_bitmask[[masks[rows[row].request_id] for row in bound]]
+    allowed = np.unpackbits(
+        words.view(np.uint8), axis=-1, count=logits.shape[-1], bitorder="little"
+    )
+    masked = mx.where(mx.array(allowed.view(bool)), logits[mx.array(bound)], -mx.inf)
+    return _with_rows(logits, bound, masked)
 
 
-def _column(values: Sequence[float]) -> mx.array:
-    return mx.array(values)[:, None]
+def _with_rows(logits: mx.array, rows: list[int], new: mx.array) -> mx.array:
+    if len(rows) == logits.shape[0]:
+        return new
+    result = mx.array(logits.astype(new.dtype))  # its own array, since assignment rebinds it
+    result[mx.array(rows)] = new
+    return result

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import mlx.core as mx
-from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+import numpy as np
+from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOutput
 
+from metal_plugin.sampling.sampler import Sampled
 from metal_plugin.worker.requests import Request
 
 
@@ -13,12 +15,16 @@ class StepOutput(AsyncModelRunnerOutput):
     """vLLM may call `get_output` from another thread, so that changes no request."""
 
     def __init__(
-        self, request_ids: list[str], sampled: Sequence[Request], tokens: mx.array, done: mx.array
+        self, request_ids: list[str], requests: Sequence[Request], sampled: Sampled, done: mx.array
     ) -> None:
-        self._request_ids = request_ids
-        self.rows = {request: row for row, request in enumerate(sampled)}
-        self.tokens = tokens  # [sampled], already submitted
-        self._done = done
+        """`requests` are those that sampled. The arrays have been submitted."""
+        self._request_ids, self._sampled, self._done = request_ids, sampled, done
+        self.rows = {request: row for row, request in enumerate(requests)}
+        self.tokens = sampled.tokens
+        # A prompt's scores go out once, with the first token.
+        self._scorers = {r.id: scorer for r in requests if (scorer := r.sampling.prompt_scorer)}
+        for request in requests:
+            request.sampling.prompt_scorer = None
 
     @cached_property
     def _host_tokens(self) -> list[int]:
@@ -33,8 +39,23 @@ class StepOutput(AsyncModelRunnerOutput):
 
     def get_output(self) -> ModelRunnerOutput:
         tokens = {r.id: [token] for r, token in zip(self.rows, self._host_tokens, strict=True)}
-        sampled = [tokens.get(request_id, []) for request_id in self._request_ids]
-        return ModelRunnerOutput(req_ids=self._request_ids, sampled_token_ids=sampled)
+        scorers = self._scorers.items()
+        return ModelRunnerOutput(
+            req_ids=self._request_ids,
+            sampled_token_ids=[tokens.get(request_id, []) for request_id in self._request_ids],
+            logprobs=self._logprobs(),
+            prompt_logprobs_dict={key: scorer.top() for key, scorer in scorers},
+            prompt_token_id_logprobs_dict={key: scorer.named() for key, scorer in scorers},
+        )
 
     def get_kv_connector_output(self) -> None:
         return None
+
+    def _logprobs(self) -> LogprobsLists | None:
+        if self._sampled.scores is None:
+            return None
+        ids = [request.id for request in self.rows]
+        places = {ids[row]: place for place, row in enumerate(self._sampled.scored_rows)}
+        # vLLM looks up each request's row, and only if the request asked for logprobs.
+        starts = [places.get(request_id, 0) for request_id in self._request_ids]
+        return LogprobsLists(*(np.array(array) for array in self._sampled.scores), starts)

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import mlx.core as mx
 import numpy as np
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
-from metal_plugin.sampling.sampler import Settings
+import shim_torch
+from metal_plugin.sampling.sampler import Sampler, Sampling
 
 
 @dataclass(slots=True, eq=False)
@@ -15,24 +17,22 @@ class Request:
     prefill_length: int  # it samples once this many tokens are computed
     num_computed: int
     tables: list[np.ndarray]  # block ids, for each cache group
-    settings: Settings
+    sampling: Sampling
+    embeds: mx.array | None  # [prompt, hidden]
+    is_embed: np.ndarray | None  # [prompt], where those stand in for the tokens
 
 
 class Requests(dict[str, Request]):
-    def __init__(self, seed: int | None) -> None:
-        self._rng = np.random.default_rng(None if seed is None else seed % 2**64)
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
 
     def apply(self, step: SchedulerOutput) -> None:
         # A preempted request comes back as a new one, with the scheduler's tokens.
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             self.pop(request_id, None)
+            self._sampler.custom.remove(request_id)
         for new in step.scheduled_new_reqs:
-            tokens = list(new.prefill_token_ids)  # In one process, that is the scheduler's own.
-            tables = [np.array(blocks, np.int32) for blocks in new.block_ids]
-            settings = Settings.of(new.sampling_params, self._rng)
-            self[new.req_id] = Request(
-                new.req_id, tokens, len(tokens), new.num_computed_tokens, tables, settings
-            )
+            self[new.req_id] = self._start(new)
         cached = step.scheduled_cached_reqs
         for request_id, num_computed, new_blocks in zip(
             cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True
@@ -44,3 +44,23 @@ class Requests(dict[str, Request]):
                     np.concatenate([table, np.array(blocks, np.int32)])
                     for table, blocks in zip(request.tables, new_blocks, strict=True)
                 ]
+
+    def _start(self, new: NewRequestData) -> Request:
+        tokens = list(new.prefill_token_ids)  # In one process, that is the scheduler's own.
+        # In one process vLLM skips this, which is what makes its scheduler stop at
+        # the end-of-sequence ids of the generation config.
+        new.sampling_params.__post_init__()
+        embeds = is_embed = None
+        if new.prompt_embeds is not None:
+            embeds = shim_torch.to_mlx(new.prompt_embeds)
+            is_embed = ~np.array(new.prompt_is_token_ids or [False] * new.prompt_len)
+        return Request(
+            new.req_id,
+            tokens,
+            len(tokens),
+            new.num_computed_tokens,
+            [np.array(blocks, np.int32) for blocks in new.block_ids],
+            self._sampler.start(new.req_id, new.sampling_params, tokens, new.prompt_len),
+            embeds,
+            is_embed,
+        )

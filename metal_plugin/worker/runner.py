@@ -1,78 +1,66 @@
 """The step: update the requests, pack them, run the model, sample, and return early."""
 
 from collections import deque
-from collections.abc import Sequence
+from functools import partial
 
 import mlx.core as mx
-from vllm.v1.core.sched.output import SchedulerOutput
+import numpy as np
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
-from metal_plugin.batch import Batch, Span
+from metal_plugin.batch import Batch
 from metal_plugin.cache.pool import Pool
 from metal_plugin.models.seam import ServedModel
-from metal_plugin.sampling.sampler import sample
+from metal_plugin.sampling.sampler import Sampler
 from metal_plugin.worker.output import StepOutput
+from metal_plugin.worker.packing import pack
 from metal_plugin.worker.requests import Request, Requests
 
 
 class Runner:
-    def __init__(self, model: ServedModel, pool: Pool, seed: int | None) -> None:
-        self.model, self.pool = model, pool
-        self.requests = Requests(seed)
+    def __init__(self, model: ServedModel, pool: Pool, sampler: Sampler) -> None:
+        self.model, self.pool, self.sampler = model, pool, sampler
+        self.requests = Requests(sampler)
         self._unsettled: deque[StepOutput] = deque()
-        self._forwarded: tuple[list[str], list[Request], list[int], mx.array] | None = None
+        self._forwarded: tuple[list[str], Batch, list[Request], mx.array] | None = None
 
     def execute(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
         """Build the step's forward pass. Unless the step is empty, `sample` must follow."""
-        # The latest step may still be running, and its tokens feed this one on the device.
-        while len(self._unsettled) > 1:
-            self._unsettled.popleft().settle()
+        self._settle(keep=1)  # The latest step's tokens feed this one on the device.
         self.requests.apply(step)
         # Blocks that vLLM lists for zeroing are left alone: nothing reads an unwritten slot.
         if step.kv_cache_block_copies:
             self.pool.storage.copy(step.kv_cache_block_copies)
         if not step.total_num_scheduled_tokens:
             return ModelRunnerOutput(req_ids=[])
-
-        scheduled = []
-        for turn, (request_id, length) in enumerate(step.num_scheduled_tokens.items()):
-            request = self.requests[request_id]
-            scheduled.append((Span(request.num_computed, length, request.tables, turn), request))
-        scheduled.sort(key=lambda pair: pair[0].length)
-        samples = [span.position + span.length >= r.prefill_length for span, r in scheduled]
-        batch = Batch.pack([span for span, _ in scheduled], self._tokens(scheduled), samples)
-
-        self._forwarded = (
-            list(step.num_scheduled_tokens),
-            [request for (_, request), wanted in zip(scheduled, samples, strict=True) if wanted],
-            (batch.positions_np[batch.logit_rows] + 1).tolist(),
-            self.model.forward(batch, self.pool),
-        )
+        latest = self._unsettled[-1] if self._unsettled else None
+        batch, requests = pack(self.requests, step.num_scheduled_tokens, latest)
+        hidden = self.model.backbone(batch, self.pool)
+        self._forwarded = (list(step.num_scheduled_tokens), batch, requests, hidden)
         return None
 
-    def sample(self) -> StepOutput:
+    def sample(self, grammar: GrammarOutput | None) -> StepOutput:
         assert self._forwarded is not None
-        (request_ids, requests, positions, logits), self._forwarded = self._forwarded, None
-        tokens = sample(logits, [request.settings for request in requests], positions)
-        done = self.pool.storage.submit(tokens)
-        self._unsettled.append(StepOutput(request_ids, requests, tokens, done))
+        (request_ids, batch, requests, hidden), self._forwarded = self._forwarded, None
+        spans = np.searchsorted(batch.cu_rows, batch.logit_rows, side="right") - 1
+        sampling = [requests[span] for span in spans.tolist()]
+        rows = [request.sampling for request in sampling]
+        if self.sampler.needs_history(rows):
+            self._settle(keep=0)
+        logits = self.model.head(hidden, batch.logit_rows)
+        positions = (batch.positions_np[batch.logit_rows] + 1).tolist()
+        sampled = self.sampler.sample(logits, rows, positions, grammar)
+        done = self.pool.storage.submit(sampled.tokens, *(sampled.scores or ()))
+        self._score_prompts(batch, requests, hidden)
+        self._unsettled.append(StepOutput(request_ids, sampling, sampled, done))
         return self._unsettled[-1]
 
-    def _tokens(self, scheduled: Sequence[tuple[Span, Request]]) -> mx.array:
-        """The step's input, without waiting for the tokens that the latest step samples."""
-        known: list[int] = []
-        sources: dict[int, int] = {}  # this step's row: the latest step's row
-        for span, request in scheduled:
-            if span.position < len(request.tokens):
-                known += request.tokens[span.position : span.position + span.length]
-            else:
-                sources[len(known)] = self._unsettled[-1].rows[request]
-                known.append(0)
-        if not sources:
-            return mx.array(known)
-        latest = self._unsettled[-1].tokens
-        if len(known) == latest.size and list(sources.values()) == list(range(len(known))):
-            return latest
-        tokens = mx.array(known)
-        tokens[mx.array(list(sources))] = latest[mx.array(list(sources.values()))]
-        return tokens
+    def _settle(self, keep: int) -> None:
+        while len(self._unsettled) > keep:
+            self._unsettled.popleft().settle()
+
+    def _score_prompts(self, batch: Batch, requests: list[Request], hidden: mx.array) -> None:
+        for span, request, row in zip(batch.spans, requests, batch.cu_rows, strict=False):
+            if scorer := request.sampling.prompt_scorer:
+                head = partial(self.model.head, hidden[int(row) :])
+                scorer.add_chunk(span.position, span.length, head)

@@ -20,9 +20,11 @@ from metal_plugin.log import logger
 from metal_plugin.memory.device import gib, read_device, set_limits
 from metal_plugin.memory.plan import plan_memory
 from metal_plugin.models.checkpoint import fetch
+from metal_plugin.models.embeds import enable_embeds
 from metal_plugin.models.loading import build_module, read_weights, weight_bytes
 from metal_plugin.models.probe import fit_model
 from metal_plugin.models.tuning import tune
+from metal_plugin.sampling.sampler import Sampler
 from metal_plugin.worker.backends import checked_backend
 from metal_plugin.worker.needs import estimate_needs
 from metal_plugin.worker.output import StepOutput
@@ -49,7 +51,15 @@ class MetalWorker(WorkerBase):
             )
         read_weights(module, self.load_config.use_tqdm_on_load)
         logger.info("Loaded %s of weights in %.1f s", gib(size), time.perf_counter() - started)
-        self.model = fit_model(module, config.hf_config.model_type, dtype)
+        self.model = fit_model(module, config.hf_config.checkpoint["model_type"], dtype)
+        actual, declared = self.model.trace.num_logits, config.get_vocab_size()
+        if not 0 < declared <= actual:
+            raise ValueError(
+                f"The model has {actual} tokens, and vLLM reads {declared} from its config. "
+                "Pass --hf-overrides with the right vocab_size."
+            )
+        if config.enable_prompt_embeds:
+            enable_embeds(self.model)
         tune(self.model)
         fit_block_size(self.model.layers, self.vllm_config)
 
@@ -93,7 +103,7 @@ class MetalWorker(WorkerBase):
         )
         set_limits(wired=plan.total, buffer_cache=plan.activations)
         pool = Pool.for_vllm(self.backend, self.model.layers, kv_cache_config)
-        self.runner = Runner(self.model, pool, self.model_config.seed)
+        self.runner = Runner(self.model, pool, Sampler(self.vllm_config))
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """The start-up check has compiled the shaders."""
@@ -106,7 +116,7 @@ class MetalWorker(WorkerBase):
         return self.runner.execute(scheduler_output)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> StepOutput:
-        return self.runner.sample()
+        return self.runner.sample(grammar_output)
 
     def probe_forward(self) -> str | None:
         """For /health_generate: one token, in the block that vLLM gives to no request."""

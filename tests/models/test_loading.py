@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -67,7 +68,16 @@ def test_a_hub_model_downloads_to_the_chosen_folder_and_then_works_offline(tmp_p
     assert json.loads((folder / "config.json").read_text())["model_type"] == "llama"
     assert [file.name for file in folder.rglob("*.safetensors")] == ["model.safetensors"]
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    config = EngineArgs(SMOL, revision=revision, download_dir=str(tmp_path)).create_engine_config()
     assert checkpoints.fetch(config) == folder
+
+
+def test_a_release_that_also_has_mistrals_own_layout(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("mistral"), tmp_path / "model")
+    shutil.copy(folder / "model.safetensors", folder / "consolidated.safetensors")
+    (folder / "params.json").write_text('{"dim": 64}')
+    with engine(folder) as running:
+        running.check([prompt(0, 9)])
 
 
 def test_an_architecture_that_only_mlx_lm_knows(tmp_path):

@@ -27,8 +27,7 @@ def configure(folder, **options):
         {"cpu_offload_gb": 1},
         {"quantization": "fp8"},
         {"load_format": "dummy"},
-        {"enable_prompt_embeds": True},
-        {"masked_token_ids": [3]},
+        {"use_fp64_gumbel": True},
         {"attention_backend": "FLASH_ATTN"},
         {"runner": "pooling"},
     ],
@@ -72,18 +71,7 @@ def test_an_unknown_architecture(folder):
         configure(folder)
 
 
-REQUESTS = {
-    "presence_penalty": 0.5,
-    "frequency_penalty": 0.5,
-    "repetition_penalty": 1.1,
-    "min_tokens": 2,
-    "logprobs": 0,
-    "prompt_logprobs": 0,
-    "logprob_token_ids": [3],
-    "logit_bias": {3: 1.0},
-    "allowed_token_ids": [3],
-    "seed": 2**64,
-}
+REQUESTS = {"routed_experts_prompt_start": 1, "watermarking": True, "seed": 2**64, "top_k": 2**64}
 
 
 def test_a_refused_request_fails_alone(checkpoint):

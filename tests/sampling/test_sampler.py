@@ -1,74 +1,115 @@
+"""Processed logits against vLLM's own CPU sampler, over several steps of random requests."""
+
+from types import SimpleNamespace
+
 import mlx.core as mx
 import numpy as np
 import pytest
 import torch
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from vllm import SamplingParams
+from vllm.v1.worker.cpu import logits_processors
+from vllm.v1.worker.cpu.sampler import CPUSampler
+from vllm.v1.worker.cpu.states import CPURequestState
 
-from metal_plugin.sampling.draw import gumbel_max
-from metal_plugin.sampling.sampler import Settings, sample, shape_logits
+from metal_plugin.sampling.sampler import Sampler
+
+VOCAB, ROWS, CPU = 12, 6, torch.device("cpu")
+CONFIG = SimpleNamespace(
+    model_config=SimpleNamespace(
+        get_vocab_size=lambda: VOCAB,
+        seed=0,
+        logprobs_mode="processed_logits",
+        masked_token_ids=None,
+        max_model_len=64,
+        logits_processors=None,
+    ),
+    scheduler_config=SimpleNamespace(max_num_seqs=ROWS),
+    reasoning_config=SimpleNamespace(
+        reasoning_start_token_ids=[1],
+        natural_reasoning_end_token_ids=[2, 3],
+        reasoning_end_token_ids=[4, 2, 3],
+    ),
+)
 
 
-def settings(**params):
-    return Settings.of(SamplingParams(**params), np.random.default_rng(0))
-
-
-def reference(logits, own):
-    scores = torch.tensor(logits)[None] / own.temperature
-    scores = MinPLogitsWarper(own.min_p)(None, scores)
-    scores = TopKLogitsWarper(own.top_k or len(logits))(None, scores)
-    return (TopPLogitsWarper(own.top_p)(None, scores) if own.top_p < 1 else scores)[0].numpy()
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_filters_match_transformers_row_by_row(seed):
-    rng = np.random.default_rng(seed)
-    rows = [
-        settings(
-            temperature=float(rng.choice([0.3, 1, 2])),
-            min_p=float(rng.choice([0, 0, 0.05, 1])),
-            top_k=int(rng.choice([-1, 0, 2, 40, 10**6])),
-            top_p=float(rng.choice([1, 1, 0.9, 0.3, 1e-9])),
+def bias_op(logits, slots, positions, *tables):
+    """vLLM's one compiled sampling operation, which a build with no device code lacks."""
+    for row, slot in enumerate(slots.tolist()):
+        allowed, ids, biased, bias_ids, bias, min_len, stops, _, stop_ids = (
+            table[slot] for table in tables[:9]
         )
-        for _ in range(rng.integers(1, 6))
-    ]
-    logits = 3 * rng.standard_normal((len(rows), 300), np.float32)
-    expected = [reference(row, own) for row, own in zip(logits, rows, strict=True)]
-    np.testing.assert_allclose(np.array(shape_logits(mx.array(logits), rows)), expected, rtol=1e-5)
+        if allowed:
+            logits[row, ~torch.isin(torch.arange(VOCAB), ids[:allowed])] = -torch.inf
+        logits[row, bias_ids[:biased]] += bias[:biased]
+        if positions[row] + 1 < min_len:
+            logits[row, stop_ids[:stops]] = -torch.inf
 
 
-@pytest.mark.parametrize("vary", ["seed", "position"])
-def test_draws_follow_the_distribution(vary):
-    count, logits = 6000, np.array([1.0, 0.0, -1.0, 2.0, 0.5, -3.0], np.float32)
-    own = settings(temperature=0.8, top_k=5, seed=0)
-    rows = [own._replace(seed=i) for i in range(count)] if vary == "seed" else [own] * count
-    positions = range(count) if vary == "position" else [7] * count
-    tokens = sample(mx.array(np.tile(logits, (count, 1))), rows, positions)
-    observed = np.bincount(tokens.tolist(), minlength=6)
-    expected = count * torch.tensor(reference(logits, own)).softmax(0).numpy()
-    assert observed[5] == 0
-    chi_square = ((observed - expected)[:5] ** 2 / expected[:5]).sum()
-    assert chi_square < 18.47  # p = 0.001 at 4 degrees of freedom
+def random_params(rng):
+    options = {
+        "temperature": float(rng.choice([0, 0.5, 2])),
+        "top_k": int(rng.integers(1, 9)),
+        "top_p": float(rng.uniform(0.2, 1)),
+        "min_p": float(rng.uniform(0, 0.2)),
+        "presence_penalty": float(rng.uniform(-2, 2)),
+        "frequency_penalty": float(rng.uniform(-2, 2)),
+        "repetition_penalty": float(rng.uniform(0.5, 2)),
+        "logit_bias": {int(token): float(rng.normal()) for token in rng.integers(VOCAB, size=3)},
+        "allowed_token_ids": rng.permutation(VOCAB)[:9].tolist(),
+        "min_tokens": int(rng.integers(8)),
+        "thinking_token_budget": int(rng.integers(4)),
+    }
+    chosen = {name: value for name, value in options.items() if rng.random() < 0.4}
+    params = SamplingParams(logprobs=-1, stop_token_ids=[0, 5], **chosen)
+    if rng.random() < 0.5:
+        params._bad_words_token_ids = [
+            rng.integers(VOCAB, size=n).tolist() for n in (1, 2, 2, 2, 3)
+        ]
+    return params
 
 
-def test_a_row_draws_the_same_in_any_batch():
-    logits = mx.random.normal((4, 500), key=mx.random.key(0))
-    rows = [
-        settings(seed=1),
-        settings(temperature=0),
-        settings(seed=2, top_p=0.5),
-        settings(seed=3),
-    ]
-    alone = [sample(logits[i : i + 1], [rows[i]], [i]).item() for i in range(4)]
-    assert sample(logits, rows, range(4)).tolist() == alone
-    assert alone[1] == logits[1].argmax().item()
+@pytest.mark.parametrize("seed", range(15))
+@torch.compiler.set_stance("force_eager")
+def test_processed_logits_match_vllm(monkeypatch, seed):
+    monkeypatch.setattr(logits_processors.ops, "apply_logit_bias_cpu", bias_op)
+    rng = np.random.default_rng(seed)
+    states = CPURequestState(ROWS, 64, 64, VOCAB, CPU)
+    ours, theirs = Sampler(CONFIG), CPUSampler(CONFIG, ROWS, VOCAB, CPU, states)
+    rows = []
+    for name in map(str, range(ROWS)):
+        # Some have output already, as after a preemption.
+        params, tokens = random_params(rng), rng.integers(VOCAB, size=rng.integers(5, 9)).tolist()
+        rows.append(ours.start(name, params, tokens, 5))
+        states.add_request(name, 5, tokens, 0, 32)
+        theirs.add_request(states.req_id_to_index[name], params)
+    slots = np.array([states.req_id_to_index[row.request_id] for row in rows])
+    index = torch.tensor(slots)
 
-
-@pytest.mark.parametrize("uniform", [[0.0, 1.0], [1.0, 0.0], [0.0, 0.0], [1.0, 1.0]])
-def test_an_excluded_token_never_wins(uniform):
-    assert gumbel_max(mx.array([[-mx.inf, -80.0]]), mx.array([uniform])).item() == 1
-
-
-def test_top_k_of_one_is_greedy_even_in_a_tie():
-    rows = [settings(top_k=1, seed=seed) for seed in range(20)]
-    assert sample(mx.array([[0.0, 2.0, 2.0]] * 20), rows, [0] * 20).tolist() == [1] * 20
+    for _ in range(12):
+        logits = rng.standard_normal((ROWS, VOCAB), np.float32)
+        lengths = np.array([len(row.tokens) for row in rows])
+        last, zeros = torch.tensor([row.tokens[-1] for row in rows]), torch.zeros(ROWS, dtype=int)
+        expected = theirs.apply_sampling_params(
+            torch.tensor(logits),
+            index,
+            index,
+            slots,
+            torch.tensor(lengths - 1),
+            last,
+            zeros,
+            lengths,
+        ).numpy()
+        sampled = ours.sample(mx.array(logits), rows, lengths.tolist(), None)
+        ids, values = np.array(sampled.scores.ids), np.array(sampled.scores.values)
+        # Beside a forced token the others have no chance, and vLLM's top-p drops them at any p.
+        for scores in (values, expected):
+            scores[scores < scores.max(-1, keepdims=True) - 1e6] = -np.inf
+        np.testing.assert_allclose(
+            values, np.take_along_axis(expected, ids, -1), atol=1e-5, rtol=1e-5
+        )
+        assert (np.sort(ids[:, 1:]) == np.arange(VOCAB)).all()
+        assert np.isfinite(values[:, 0]).all()
+        for row, slot, token in zip(rows, slots, sampled.tokens.tolist(), strict=True):
+            states.all_token_ids[slot, len(row.tokens)] = token
+            states.total_len[slot] += 1
+            row.tokens.append(token)

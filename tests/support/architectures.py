@@ -166,6 +166,7 @@ DENSE = each(..., "num_experts num_experts_per_tok")
 
 # Text model keys, by module. An ellipsis leaves the key out.
 OVERRIDES = {
+    "phixtral": {"vocab_size": VOCAB},  # which vLLM reads, and mlx-lm does not
     "afm7": {"num_kv_reuse_layers": 2},
     "baichuan_m1": {"sliding_window_layers": [0, 2], "conv_window": 2},
     "bailing_moe_v3": {"head_dim": 32},

@@ -46,18 +46,15 @@ class Engine:
 
     def record(self):
         runner = self.worker.runner
-        execute = runner.execute
+        execute, sample = runner.execute, runner.sampler.sample
 
-        def recording(step):
-            self.steps.append(step)
-            output = execute(step)
-            if output is None:
-                _, requests, positions, logits = runner._forwarded
-                for row, (request, position) in enumerate(zip(requests, positions, strict=True)):
-                    self.logits[request.id.partition("-")[0]][position] = (logits, row)
-            return output
+        def recording(logits, rows, positions, grammar):
+            for row, (own, position) in enumerate(zip(rows, positions, strict=True)):
+                self.logits[own.request_id.partition("-")[0]][position] = (logits, row)
+            return sample(logits, rows, positions, grammar)
 
-        runner.execute = recording
+        runner.execute = lambda step: self.steps.append(step) or execute(step)
+        runner.sampler.sample = recording
 
     @property
     def num_preemptions(self):
