@@ -59,8 +59,8 @@ def main(names):
     if wrong or names:
         return len(wrong)
     lines = [
-        f"With mlx-lm {version('mlx-lm')}, {len(served)} architectures match and {len(refused)} are",
-        f"refused. Each was tested with tiny random weights, on {' and '.join(BACKENDS)}.",
+        f"With mlx-lm {version('mlx-lm')}, {len(served)} architectures match and {len(refused)}",
+        f"are refused. Each was tested with tiny random weights, on {' and '.join(BACKENDS)}.",
         "\n| `model_type` | Tier | Caches | Prefix caching |\n|---|---|---|---|",
         *served,
         "\n| Refused | Reason |\n|---|---|",

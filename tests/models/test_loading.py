@@ -106,3 +106,13 @@ def test_a_vision_wrapper_serves_text(checkpoint, tmp_path, model_type, vision):
     with engine(tmp_path, skip_tokenizer_init=False) as running:
         running.folder = checkpoint(model_type)
         running.check([prompt(0, 30)])
+
+
+def test_gpt2_as_transformers_saves_it(tmp_path):
+    config = transformers.GPT2Config(vocab_size=128, n_embd=32, n_layer=2, n_head=2, n_ctx=1024)
+    theirs = transformers.GPT2LMHeadModel(config).eval()
+    theirs.save_pretrained(tmp_path)
+    tokens = [prompt(0, 10)]
+    ours = build_module(tmp_path, mx.float32, {}, False)(mx.array(tokens))
+    expected = theirs(torch.tensor(tokens)).logits.detach().numpy()
+    np.testing.assert_allclose(np.array(ours), expected, atol=1e-4)
