@@ -25,6 +25,10 @@ class MetalPlatform(Platform):
         from metal_plugin.platform.gguf import refuse_gguf
 
         refuse_gguf()
+        if parser is not None:
+            from metal_plugin.platform.serving import configure_parser
+
+            configure_parser(parser)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

@@ -1,0 +1,34 @@
+"""Says who can reach the server."""
+
+from argparse import Namespace
+from ipaddress import ip_address
+
+from vllm import envs
+
+from metal_plugin.log import logger
+
+LOOPBACK = "127.0.0.1"
+
+
+def report_host(args: Namespace) -> None:
+    if args.uds or args.headless:
+        return
+    if _is_loopback(args.host):
+        logger.info(
+            "Only this machine can connect (--host %s). To serve others, pass "
+            "--host 0.0.0.0 --api-key KEY.",
+            args.host,
+        )
+    elif not any(args.api_key or [envs.VLLM_API_KEY]):
+        logger.warning(
+            "--host %r is open to the network with no API key, so anyone who can reach it can "
+            "use the model. Pass --api-key KEY, or leave --host out.",
+            args.host,
+        )
+
+
+def _is_loopback(host: str | None) -> bool:
+    try:
+        return ip_address(host or "").is_loopback
+    except ValueError:
+        return host == "localhost"
