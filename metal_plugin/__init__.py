@@ -9,7 +9,12 @@ def register() -> str | None:
     This must not fail: vLLM would log the exception and serve on its CPU platform.
     The platform checks the install later, where an error ends start-up.
     """
-    return "metal_plugin.platform.metal.MetalPlatform" if is_active() else None
+    if not is_active():
+        return None
+    from metal_plugin.platform.process import prepare_process
+
+    prepare_process()
+    return "metal_plugin.platform.metal.MetalPlatform"
 
 
 def register_models() -> None:

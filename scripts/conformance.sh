@@ -26,8 +26,9 @@ files=(
 # Small open models in place of the others, and float32 where MLX has only a CPU.
 edits=(
   -e 's#, "meta-llama/Llama-3.2-1B"##'
-  -e 's#vllm/tiny-random-LlamaForCausalLM#distilbert/distilgpt2#'
+  -e 's#vllm/tiny-random-LlamaForCausalLM#HuggingFaceTB/SmolLM2-135M-Instruct#'
   -e 's#vllm/llama-160m#HuggingFaceTB/SmolLM2-135M-Instruct#'
+  -e 's#kv_cache_bytes = 2_000_000#kv_cache_bytes = 5_000_000#' # 3 of its blocks
 )
 if [[ $(uname -s) != Darwin ]]; then
   edits+=(-e 's#"half"#"float"#')
@@ -37,4 +38,4 @@ sed -E -i.original "${edits[@]}" "${files[@]}"
 
 export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1
 export VLLM_ENABLE_V1_MULTIPROCESSING=${VLLM_ENABLE_V1_MULTIPROCESSING:-0} # Engines start sooner.
-pytest "${files[@]}" -k "not test_one_token_bad_word and not test_stop_token_ids" "$@"
+pytest "${files[@]}" -k "not test_one_token_bad_word" "$@"

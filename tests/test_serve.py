@@ -115,7 +115,7 @@ def test_echo_gives_the_same_logprobs_again(server):
 
 def test_the_log_gives_the_pool_and_the_wired_limit(server):
     assert "KV pool 0.25 GiB" in server.log
-    assert "Wired memory limit" in server.log
+    assert "wired limit" in server.log
     assert "Traceback" not in server.log
 
 

@@ -36,27 +36,6 @@ def block_bytes(groups: Sequence[KVCacheGroup], overlaid: bool) -> int:
     return max(shared, default=0) + sum(g.page_size_bytes for g in groups) - sum(shared)
 
 
-def request_blocks(groups: Sequence[KVCacheGroup], config: VllmConfig) -> int:
-    """The most block ids that one request holds."""
-    return sum(group.max_allocated_blocks_per_request(config) for group in groups)
-
-
-def checkpoint_blocks(groups: Sequence[KVCacheGroup], config: VllmConfig) -> int:
-    """About how many more it leaves cached, as windows and states to resume from."""
-    cache = config.cache_config
-    if not cache.enable_prefix_caching:
-        return 0
-    interval = (
-        cache.prefix_cache_retention_interval or config.scheduler_config.max_num_batched_tokens
-    )
-    each = sum(
-        1 + group.sliding_window_reach // group.block_size
-        for group in groups
-        if group.manager_cls in (MambaManager, SlidingWindowManager)
-    )
-    return each * (2 + config.model_config.max_model_len // interval)
-
-
 def _config(layer: Layer, config: VllmConfig) -> KVCacheLayerConfig:
     cache = config.cache_config
     if not isinstance(layer, AttentionLayer):

@@ -61,6 +61,9 @@ class Scoring(NamedTuple):
 class Pages(Protocol):
     """One attention layer's pages. Arrays are [rows, heads, 1, size] unless said otherwise."""
 
+    layout: PageFormat
+    holds_scores: bool  # where MLX has no fused attention for the layer
+
     def write(self, keys: mx.array, values: mx.array, at: Addresses, span: int | None) -> None:
         """Store one span's rows, or with None those of the whole step."""
 

@@ -15,8 +15,10 @@ _MERGE_SPLITS = 8
 
 
 class ShaderPages:
+    holds_scores = False
+
     def __init__(self, launcher: Launcher, slab: Slab, layout: PageFormat, block_size: int) -> None:
-        self._launcher, self._slab, self._layout = launcher, slab, layout
+        self._launcher, self._slab, self.layout = launcher, slab, layout
         self._block_size = block_size
         self._width = layout.key_size + layout.value_size
         self._template: Template = [
@@ -30,11 +32,11 @@ class ShaderPages:
     def write(self, keys: mx.array, values: mx.array, at: Addresses, span: int | None) -> None:
         slots = at.plan(_slots, span)
         inputs = [keys, values if values.size else keys, slots]  # An empty array has no buffer.
-        grid = (self._width, self._layout.num_heads, keys.shape[0])
+        grid = (self._width, self.layout.num_heads, keys.shape[0])
         self._launcher.on_slab("write", self._slab, inputs, self._template, grid)
 
     def gather(self, at: Addresses, span: int, start: int, stop: int) -> tuple[mx.array, mx.array]:
-        layout, length = self._layout, stop - start
+        layout, length = self.layout, stop - start
         keys, values = self._launcher.on_slab(
             "gather",
             self._slab,
@@ -56,7 +58,7 @@ class ShaderPages:
         if num_decodes:
             jobs = at.plan(decode_jobs, scoring.window)
             outputs.append(self._run_jobs(queries, at, jobs, scoring, sinks))
-        if _mlx_fuses(self._layout, scoring):
+        if _mlx_fuses(self.layout, scoring):
             for span in range(num_decodes, num_spans):
                 outputs.append(self._gather_and_attend(queries, at, span, scoring, sinks))
         elif num_decodes < num_spans:
@@ -77,14 +79,14 @@ class ShaderPages:
             window_size=scoring.window or -1,
             sinks=sinks,
             # Left to itself, MLX would hold all the scores for heads this large.
-            force_fused=self._layout.key_size > 128 and mx.default_device() == mx.gpu,
+            force_fused=self.layout.key_size > 128 and mx.default_device() == mx.gpu,
         )
         return output.swapaxes(0, 2)
 
     def _run_jobs(
         self, queries: mx.array, at: Addresses, jobs: Jobs, scoring: Scoring, sinks: mx.array | None
     ) -> mx.array:
-        layout, heads = self._layout, scoring.num_heads
+        layout, heads = self.layout, scoring.num_heads
         shape = _attend_shape(layout, self._block_size, scoring)
         rows = jobs.max_tokens * heads // layout.num_heads
         fragments = 1 if rows <= 8 else 2

@@ -16,11 +16,13 @@ from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat
 
 
 class PortablePages:
+    holds_scores = True
+
     def __init__(
         self, num_blocks: int, layout: PageFormat, block_size: int, reads: list[mx.array]
     ) -> None:
         self._reads = reads  # of the latest layer to attend, which come after all the others
-        self._block_size = block_size
+        self.layout, self._block_size = layout, block_size
         self._heads = layout.num_heads
         # Keys, then values. Each is [slots * heads, size], so one gather gives any layout.
         self.arrays = [

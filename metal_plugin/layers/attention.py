@@ -12,6 +12,7 @@ import mlx.core as mx
 from metal_plugin.cache.layers import AttentionLayer
 from metal_plugin.kernels.addresses import Addresses
 from metal_plugin.kernels.interface import Pages, Scoring
+from metal_plugin.kernels.pieces import attend_in_pieces
 
 
 class Window(NamedTuple):
@@ -70,7 +71,7 @@ class PagedCache:
             queries.shape[1], scale, window, soft_cap, sinks is not None, layer.latent
         )
         self.scorings.append(scoring)
-        return self._pages.attend(queries, self._at, scoring, sinks)
+        return attend_in_pieces(self._pages, queries, self._at, scoring, sinks)
 
 
 def _identity(at: Addresses, size: int, dtype: mx.Dtype) -> mx.array:

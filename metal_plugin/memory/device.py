@@ -30,16 +30,24 @@ def read_device() -> Device:
     )
 
 
-def set_limits(wired: int, buffer_cache: int) -> None:
-    """Call once, before the pool is allocated: moving the limit under load has panicked Macs."""
+def typical_mac(gigabytes: int) -> Device:
+    """A Mac with a desktop running. The shares are cautious guesses."""
+    ram = gigabytes * GIB
+    working_set = ram * 2 // 3 if gigabytes <= 32 else ram * 3 // 4
+    return Device(f"a {gigabytes} GB Mac", ram - max(3 * GIB, ram // 8), working_set, ram // 2)
+
+
+def set_limits(wired: int, buffer_cache: int) -> int:
+    """Returns what is wired. Call it once: moving the limit under load has panicked Macs."""
     mx.set_cache_limit(buffer_cache)
     mx.clear_cache()  # Free buffers would take wired memory ahead of the pool.
     try:
-        mx.set_wired_limit(wired)
+        if wired:
+            mx.set_wired_limit(wired)
     except (ValueError, RuntimeError) as error:
         logger.warning("Could not wire memory, so large models may run slowly: %s", error)
-    else:
-        logger.info("Wired memory limit: %s", gib(wired))
+        return 0
+    return wired
 
 
 def gib(size: float) -> str:

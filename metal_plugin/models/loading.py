@@ -52,7 +52,7 @@ def build_module(
 ) -> nn.Module:
     """The model in `dtype`, with weights that have not been read yet."""
     check_weights(folder)
-    config = _with_legacy_rope(merged(load_config(folder), overrides))
+    config = with_legacy_rope(merged(load_config(folder), overrides))
     classes = _get_classes
     if conversion := check_config(config, trust_remote_code):
         config |= conversion.config
@@ -104,10 +104,10 @@ def merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     return config | overrides | nested
 
 
-def _with_legacy_rope(config: dict[str, Any]) -> dict[str, Any]:
+def with_legacy_rope(config: dict[str, Any]) -> dict[str, Any]:
     """transformers 5 saves `rope_parameters`, which most of mlx-lm's models would ignore."""
     if isinstance(config.get("text_config"), dict):
-        config = config | {"text_config": _with_legacy_rope(config["text_config"])}
+        config = config | {"text_config": with_legacy_rope(config["text_config"])}
     rope = config.get("rope_parameters")
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
         return config

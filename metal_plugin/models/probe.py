@@ -62,10 +62,10 @@ def fit_model(module: nn.Module, name: str, dtype: mx.Dtype) -> ServedModel:
     raise UnsupportedModel(f"Cannot serve {name}: no tier reproduces it ({'; '.join(failures)}).")
 
 
-def probe_pool(model: ServedModel) -> Pool:
+def probe_pool(model: ServedModel, num_blocks: int = 5) -> Pool:
     """A few small blocks, all in one group."""
     places = [Place(0, slab, 0) for slab in range(len(model.layers))]
-    return Pool(Backend.PORTABLE, 5, [_BLOCK_SIZE], model.layers, places)
+    return Pool(Backend.PORTABLE, num_blocks, [_BLOCK_SIZE], model.layers, places)
 
 
 def probe_batch(tokens: list[int], embeds: Embeds | None = None) -> Batch:

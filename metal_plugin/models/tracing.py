@@ -31,13 +31,13 @@ class Trace:
 
     def caches(self, stand_ins: list[Any]) -> list[Any]:
         """What to pass to the model, given a stand-in for each layer."""
+        return [_filled(node, stand_ins) for node in self.tree]
 
-        def fill(node: Any) -> Any:
-            if isinstance(node, list):
-                return mlx_caches.CacheList(*map(fill, node))
-            return mlx_caches.KVCache() if node is None else stand_ins[node]
 
-        return [fill(node) for node in self.tree]
+def _filled(node: Any, stand_ins: list[Any]) -> Any:
+    if isinstance(node, list):
+        return mlx_caches.CacheList(*(_filled(inner, stand_ins) for inner in node))
+    return mlx_caches.KVCache() if node is None else stand_ins[node]
 
 
 @dataclass

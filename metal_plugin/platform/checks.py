@@ -4,6 +4,8 @@ import resource
 from typing import TYPE_CHECKING, Any
 
 from metal_plugin.backend import VARIABLE, Backend, selected_backend
+from metal_plugin.log import logger
+from metal_plugin.options import PLAN_ONLY
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -46,8 +48,26 @@ def check_model(config: "VllmConfig") -> None:
     model = config.model_config
     check_config(checkpoint_config(model), model.trust_remote_code)
     _check_generation_config(model)
+    if config.additional_config.get(PLAN_ONLY):
+        return
+    _check_size(model)
     if folder := local_folder(config):
         check_weights(folder)
+
+
+def _check_size(model: "ModelConfig") -> None:
+    import shim_torch
+    from metal_plugin.memory.device import read_device
+    from metal_plugin.memory.plan import check_weights_fit
+    from metal_plugin.models.loading import weight_bytes
+    from metal_plugin.models.sketch import sketch_module
+
+    try:
+        module = sketch_module(checkpoint_config(model), shim_torch.mlx_dtype(model.dtype))
+    except Exception:  # The worker checks the real weights, and names what is wrong with a config.
+        logger.debug("Cannot size the model from its config", exc_info=True)
+    else:
+        check_weights_fit(read_device(), weight_bytes(module))
 
 
 def checkpoint_config(model: "ModelConfig") -> dict[str, Any]:

@@ -6,6 +6,9 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
+from metal_plugin.backend import selected_backend
+from metal_plugin.options import GIVEN, PLAN_ONLY, WIRE
+
 # flag: (where it lands in VllmConfig, the values that we honour)
 _OFF: tuple[Any, ...] = (None, False, [], {})
 _HONOURED: dict[str, tuple[str, tuple[Any, ...]]] = {
@@ -27,7 +30,6 @@ _HONOURED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "--watermark-config": ("watermark_config", _OFF),
     "--diffusion-config": ("diffusion_config", _OFF),
     "--aux-output-config or --enable-return-routed-experts": ("aux_output_config.enabled", _OFF),
-    "--profiler-config": ("profiler_config.profiler", _OFF),
     "--moe-backend": ("kernel_config.moe_backend", ("auto",)),
     "--linear-backend": ("kernel_config.linear_backend", ("auto",)),
     "--cpu-offload-gb": ("offload_config.uva.cpu_offload_gb", (0,)),
@@ -66,6 +68,14 @@ def refuse_unsupported_flags(config: VllmConfig) -> None:
     # The engine checks its config a second time, after the worker has set this.
     if config.cache_config.mamba_block_size and not config.cache_config.num_gpu_blocks:
         refused.append("--mamba-block-size (use --block-size)")
+    if config.profiler_config.profiler not in (
+        None,
+        "torch" if selected_backend() == "metal" else None,
+    ):
+        refused.append("--profiler-config, other than `torch` on the metal backend")
+    for key, value in config.additional_config.items():
+        if key not in (GIVEN, PLAN_ONLY) and not (key == WIRE and isinstance(value, bool)):
+            refused.append(f"--additional-config {key}={value!r} ({WIRE} takes true or false)")
     if callable(model.hf_overrides):
         refused.append("hf_overrides as a function")
     if refused:

@@ -19,12 +19,13 @@ class MetalPlatform(Platform):
     # vLLM passes both to torch. Whatever it makes with torch lives on the CPU.
     device_name = "cpu"
     device_type = "cpu"
+    _vocabulary = sys.maxsize  # of the latest model to be configured in this process
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        from metal_plugin.platform.gguf import refuse_gguf
+        from metal_plugin.platform.arguments import read_arguments
 
-        refuse_gguf()
+        read_arguments()
         if parser is not None:
             from metal_plugin.platform.serving import configure_parser
 
@@ -43,6 +44,7 @@ class MetalPlatform(Platform):
 
             refuse_unsupported_flags(vllm_config)
             check_model(vllm_config)
+            cls._vocabulary = vllm_config.model_config.get_vocab_size()
             add_eos_ids(vllm_config.model_config)
             # Unless the user chose a length, fit it to the pool instead of failing to start.
             if vllm_config.model_config.original_max_model_len is None:
@@ -51,6 +53,8 @@ class MetalPlatform(Platform):
             vllm_config.parallel_config.worker_cls = "metal_plugin.worker.worker.MetalWorker"
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        if vllm_config.profiler_config.profiler:
+            os.environ["MTL_CAPTURE_ENABLED"] = "1"  # Metal reads this as the engine starts.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # Metal does not survive a fork.
 
     @classmethod
@@ -64,7 +68,7 @@ class MetalPlatform(Platform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from metal_plugin.platform.requests import refuse_unsupported_request
 
-        refuse_unsupported_request(processed_inputs, params)
+        refuse_unsupported_request(processed_inputs, params, cls._vocabulary)
 
     @property
     def supported_dtypes(self) -> list["torch.dtype"]:
@@ -77,8 +81,10 @@ class MetalPlatform(Platform):
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
-        """vLLM sizes its batches by this, for data centres from 70 GiB up."""
-        return min(psutil.virtual_memory().total, 64 * 2**30)
+        return psutil.virtual_memory().total
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

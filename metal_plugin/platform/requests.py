@@ -47,7 +47,7 @@ REFUSED = [
 ]
 
 
-def refuse_unsupported_request(inputs: Any, params: Any) -> None:
+def refuse_unsupported_request(inputs: Any, params: Any, vocabulary: int) -> None:
     if not isinstance(params, SamplingParams):
         raise VLLMValidationError("metal-plugin serves text generation only, not pooling.")
     if inputs["type"] not in ("token", "embeds"):
@@ -57,9 +57,13 @@ def refuse_unsupported_request(inputs: Any, params: Any) -> None:
             raise VLLMValidationError(
                 f"metal-plugin does not support `{name}`. Leave it out.", parameter=name
             )
-    # vLLM checks only the upper end, and MLX reads any index without a check.
-    if min(inputs.get("prompt_token_ids") or [0]) < 0:
-        raise VLLMValidationError("Token ids cannot be negative.", parameter="prompt")
+    # vLLM lets through any id that the tokenizer knows, and MLX reads any index without a check.
+    if (token := max(inputs.get("prompt_token_ids") or [0])) >= vocabulary:
+        raise VLLMValidationError(
+            f"Token id {token} is out of the model's vocabulary of {vocabulary}. Remove that "
+            "special token from the prompt.",
+            parameter="prompt",
+        )
     # These cross to the engine as 64-bit integers.
     for name in ("seed", "top_k"):
         if not -(2**63) <= (getattr(params, name) or 0) < 2**64:

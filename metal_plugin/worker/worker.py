@@ -1,6 +1,9 @@
 """The worker's life cycle: the calls that vLLM's executor makes, in their order."""
 
+import gc
 import time
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -11,23 +14,21 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 import shim_torch
-from metal_plugin.backend import Backend, selected_backend
+from metal_plugin.backend import selected_backend
 from metal_plugin.batch import Batch, Span
 from metal_plugin.cache import specs
-from metal_plugin.cache.defaults import fit_block_size, fit_prefix_caching
+from metal_plugin.cache.defaults import fit_block_size
 from metal_plugin.cache.pool import Pool
 from metal_plugin.log import logger
 from metal_plugin.memory.device import gib, read_device, set_limits
-from metal_plugin.memory.plan import plan_memory
+from metal_plugin.memory.pressure import watch_pressure
 from metal_plugin.models.checkpoint import fetch
-from metal_plugin.models.embeds import enable_embeds
-from metal_plugin.models.loading import build_module, read_weights, weight_bytes
-from metal_plugin.models.probe import fit_model
-from metal_plugin.models.tuning import tune
+from metal_plugin.options import WIRE
 from metal_plugin.sampling.sampler import Sampler
 from metal_plugin.worker.backends import checked_backend
-from metal_plugin.worker.needs import estimate_needs
 from metal_plugin.worker.output import StepOutput
+from metal_plugin.worker.planning import apply_plan
+from metal_plugin.worker.preparing import prepare_model
 from metal_plugin.worker.runner import Runner
 
 
@@ -38,29 +39,9 @@ class MetalWorker(WorkerBase):
         self.device = shim_torch.default_device()
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        config, started = self.model_config, time.perf_counter()
-        folder = fetch(self.vllm_config)
+        self._folder = fetch(self.vllm_config)
         self._device = read_device()
-        dtype = shim_torch.mlx_dtype(config.dtype)
-        module = build_module(folder, dtype, config.hf_overrides, config.trust_remote_code)
-        if (size := weight_bytes(module)) > self._device.working_set:
-            raise ValueError(
-                f"The model does not fit: its weights take {gib(size)}, and {self._device.name} "
-                f"can use {gib(self._device.working_set)}. Choose a smaller model or a lower-bit "
-                "quantization."
-            )
-        read_weights(module, self.load_config.use_tqdm_on_load)
-        logger.info("Loaded %s of weights in %.1f s", gib(size), time.perf_counter() - started)
-        self.model = fit_model(module, config.hf_config.checkpoint["model_type"], dtype)
-        actual, declared = self.model.trace.num_logits, config.get_vocab_size()
-        if not 0 < declared <= actual:
-            raise ValueError(
-                f"The model has {actual} tokens, and vLLM reads {declared} from its config. "
-                "Pass --hf-overrides with the right vocab_size."
-            )
-        if config.enable_prompt_embeds:
-            enable_embeds(self.model)
-        tune(self.model)
+        self.model = prepare_model(self._folder, self._device, self.vllm_config)
         fit_block_size(self.model.layers, self.vllm_config)
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
@@ -70,40 +51,42 @@ class MetalWorker(WorkerBase):
         return ["LBHNC"]  # Each layer's pages lie together, and within a page, each head's.
 
     def determine_available_memory(self) -> int:
-        cache, layers = self.cache_config, self.model.layers
-        groups = specs.cache_groups(layers, self.vllm_config)
-        fit_prefix_caching(groups, self.vllm_config)
+        config, layers = self.vllm_config, self.model.layers
+        groups = specs.cache_groups(layers, config)
         sizes = {name: group.block_size for group in groups for name in group.layer_names}
         block_sizes = [sizes[specs.layer_name(index)] for index in range(len(layers))]
         self.backend = checked_backend(self.backend, layers, block_sizes)
-
-        self._block_bytes = specs.block_bytes(groups, self.backend is not Backend.PORTABLE)
-        self._needs = estimate_needs(self.model, self.vllm_config, groups, self._block_bytes)
-        plan = plan_memory(
-            self._device, self._needs, cache.gpu_memory_utilization, cache.kv_cache_memory_bytes
-        )
-        largest_page = max(s.page_size_bytes for g in groups for s in g.kv_cache_specs.values())
-        num_blocks = min(plan.pool // self._block_bytes, self._device.max_buffer // largest_page)
+        self.plan, block_bytes = apply_plan(self.model, self.backend, self._device, config)
         # vLLM divides by the size that a block has when all the groups overlay each other.
-        return num_blocks * specs.block_bytes(groups, overlaid=True)
+        return self.plan.pool // block_bytes * specs.block_bytes(groups, overlaid=True)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        # Planned again, since --num-gpu-blocks-override may have changed the pool.
-        pool_bytes = kv_cache_config.num_blocks * self._block_bytes
-        plan = plan_memory(self._device, self._needs, None, pool_bytes)
+        plan, self._pool_config = self.plan, kv_cache_config
+        wired = plan.total if self.vllm_config.additional_config.get(WIRE, True) else 0
+        self._wired = set_limits(wired, buffer_cache=plan.activations)
         logger.info(
-            "Serving on the %s backend (%s): weights %s, activations %s, KV pool %s in %d blocks",
+            "Serving on the %s backend (%s): weights %s, activations %s, KV pool %s, wired limit "
+            "%s; contexts of %d tokens, %d requests at once, steps of %d tokens",
             self.backend,
             self._device.name,
-            *map(gib, (plan.weights, plan.activations, plan.pool)),
-            kv_cache_config.num_blocks,
+            *map(gib, (plan.weights, plan.activations, plan.pool, self._wired)),
+            *(self.model_config.max_model_len, plan.concurrency, plan.step),
         )
-        set_limits(wired=plan.total, buffer_cache=plan.activations)
-        pool = Pool.for_vllm(self.backend, self.model.layers, kv_cache_config)
-        self.runner = Runner(self.model, pool, Sampler(self.vllm_config))
+        if plan.total > self._device.free:
+            logger.warning(
+                "That is more than the %s that was free, so other apps will be swapped out. "
+                "Close some, or choose a smaller model or pool.",
+                gib(self._device.free),
+            )
+        watch_pressure()
+        self._layers = self.model.layers
+        self.runner = Runner(self.model, self._new_pool(), Sampler(self.vllm_config))
+
+    def _new_pool(self) -> Pool:
+        return Pool.for_vllm(self.backend, self._layers, self._pool_config)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """The start-up check has compiled the shaders."""
@@ -120,6 +103,8 @@ class MetalWorker(WorkerBase):
 
     def probe_forward(self) -> str | None:
         """For /health_generate: one token, in the block that vLLM gives to no request."""
+        if not (hasattr(self, "model") and hasattr(self.runner, "pool")):
+            return "the engine is asleep"
         pool = self.runner.pool
         span = Span(0, 1, [np.zeros(1, np.int32)] * len(pool.block_sizes), 0)
         try:
@@ -128,6 +113,49 @@ class MetalWorker(WorkerBase):
         except RuntimeError as error:
             return str(error)
         return None
+
+    def sleep(self, level: int = 1) -> None:
+        """Both levels drop the weights: in unified memory, there is nowhere to offload them to."""
+        self.discard(("weights", "kv_cache"))
+
+    def discard(self, tags: Sequence[str]) -> None:
+        mx.synchronize()
+        if "kv_cache" in tags:
+            vars(self.runner).pop("pool", None)
+        if "weights" in tags:
+            del self.runner.model, self.model
+        gc.collect()
+        mx.clear_cache()
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        if "weights" in (tags or ["weights"]) and not hasattr(self, "model"):
+            self.model = prepare_model(self._folder, self._device, self.vllm_config)
+            self.runner.model = self.model
+        if "kv_cache" in (tags or ["kv_cache"]) and not hasattr(self.runner, "pool"):
+            self.runner.pool = self._new_pool()
+
+    def reload_weights(self) -> None:
+        """vLLM's recipe for level 2 calls this after `wake_up`, which has already done it."""
+
+    def memory_stats(self) -> dict[str, int]:
+        return {
+            "active": mx.get_active_memory(),
+            "cached": mx.get_cache_memory(),
+            "peak": mx.get_peak_memory(),
+            "wired": self._wired,
+        }
+
+    def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
+        """A Metal capture, for Xcode, in the folder that --profiler-config names."""
+        mx.synchronize()
+        if not is_start:
+            mx.metal.stop_capture()
+            return
+        folder = Path(self.vllm_config.profiler_config.torch_profiler_dir)
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"{profile_prefix or 'metal'}-{time.time_ns()}.gputrace"
+        mx.metal.start_capture(str(path))
+        logger.info("Capturing to %s", path)
 
     def get_model(self) -> Any:
         return self.model.module

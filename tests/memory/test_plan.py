@@ -1,44 +1,156 @@
+import functools
 import re
+from dataclasses import replace
 
+import mlx.core as mx
+import numpy as np
 import pytest
 
-from metal_plugin.memory.device import GIB, Device
-from metal_plugin.memory.plan import Needs, plan_memory
+from metal_plugin.cache.needs import needs_of
+from metal_plugin.memory.device import GIB, Device, typical_mac
+from metal_plugin.memory.plan import Flags, plan_memory
+from metal_plugin.models.loading import weight_bytes
+from metal_plugin.models.sketch import sketch_module
+from metal_plugin.models.tracing import trace_model
+from tests.support.real_shapes import MODELS
 
-MAC_16 = Device("M2", free=10 * GIB, working_set=11 * GIB, max_buffer=8 * GIB)
-MAC_128 = Device("M4 Max", free=110 * GIB, working_set=96 * GIB, max_buffer=72 * GIB)
-QWEN_4B = Needs(weights=int(2.1 * GIB), activations=GIB, context=36 * GIB, gathered=2 * GIB)
-SMALL = Needs(weights=GIB // 4, activations=GIB // 4, context=GIB // 8, gathered=GIB // 64)
-
-
-def test_with_no_flags_it_stays_within_what_is_free():
-    assert plan_memory(MAC_16, QWEN_4B, None, None).total == pytest.approx(9 * GIB, rel=1e-6)
-
-
-def test_a_small_model_leaves_the_machine_alone():
-    assert plan_memory(MAC_128, SMALL, None, None).pool == GIB
+GB = 10**9
+SIZES = (8, 16, 32, 48, 128, 512)
 
 
-@pytest.mark.parametrize("device", [MAC_16, MAC_128])
-@pytest.mark.parametrize("needs", [QWEN_4B, SMALL])
-def test_utilization_is_a_share_of_the_working_set(device, needs):
-    total = plan_memory(device, needs, 0.5, None).total
-    assert total == pytest.approx(device.working_set / 2, rel=1e-6)
+@functools.cache
+def needs(name):
+    config, _ = MODELS[name]
+    text = config.get("text_config", config)
+    module = sketch_module(config, mx.bfloat16)
+    trace = trace_model(module)
+    return needs_of(
+        trace.layers,
+        weights=weight_bytes(module),
+        max_context=text["max_position_embeddings"],
+        step_token=128 * text["hidden_size"],
+        num_logits=trace.num_logits,
+        block_size=832 if name == "Qwen3.5-27B" else 64,
+    )
 
 
-def test_a_pool_that_is_too_large_is_refused_with_one_that_fits():
-    with pytest.raises(ValueError, match="--kv-cache-memory-bytes") as refusal:
-        plan_memory(MAC_16, QWEN_4B, None, 16 * GIB)
-    advice = int(re.search(r"up to (\d+)", str(refusal.value))[1])
-    plan = plan_memory(MAC_16, QWEN_4B, 0.1, advice)
-    assert plan.pool == advice
-    assert 0 <= MAC_16.working_set - plan.total < 10
+def assert_sound(device, model, plan):
+    assert plan.total <= device.working_set
+    assert model.cache(plan.context, plan.step) <= plan.pool
+    assert plan.activations >= model.activations(plan.step, plan.concurrency, plan.context)
+    assert plan.step >= plan.concurrency >= 1
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_config_alone_gives_the_published_size(name):
+    before = mx.get_active_memory()
+    assert needs(name).weights == pytest.approx(MODELS[name][1] * GB * 4.5 / 8, rel=0.03)
+    assert mx.get_active_memory() - before < 2**24
+
+
+# The least context for each of SIZES, in thousands of tokens. None is a refusal.
+TABLE = {
+    "Qwen3-4B": (10, 40, 100, 131, 262, 262),
+    "Qwen3.5-27B": (None, None, 30, 131, 262, 262),
+    "Gemma 4 31B": (None, None, 4, 100, 262, 262),
+    "gpt-oss-20b": (None, None, 131, 131, 131, 131),
+    "Kimi-K2": (None,) * 6,
+}
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("name", MODELS)
+def test_every_mac_with_no_flags(name, size):
+    device, least = typical_mac(size), TABLE[name][SIZES.index(size)]
+    if least is None:
+        with pytest.raises(ValueError, match="does not fit"):
+            plan_memory(device, needs(name), Flags())
+        return
+    plan = plan_memory(device, needs(name), Flags())
+    assert_sound(device, needs(name), plan)
+    assert plan.context >= 1000 * least
+    assert plan.total <= 0.9 * device.free
+
+
+@pytest.mark.parametrize("size", [128, 512])
+def test_a_small_model_leaves_most_of_the_machine(size):
+    assert plan_memory(typical_mac(size), needs("Qwen3-4B"), Flags()).total < 0.4 * size * GIB
+
+
+@pytest.mark.parametrize("free", [26 * GB, 18 * GB])
+def test_a_hybrid_that_nearly_fills_the_working_set_starts(free):
+    device = Device("M4", free, int(26.8 * GB), 16 * GB)
+    model = replace(needs("Qwen3.5-27B"), weights=int(19.7 * GB))
+    plan = plan_memory(device, model, Flags())
+    assert_sound(device, model, plan)
+    assert plan.context >= (20_000 if free > 20 * GB else 4096)
+
+
+def test_gemma_in_16_bits_starts_on_128_gb_and_takes_its_whole_context_if_asked():
+    model = replace(needs("Gemma 4 31B"), weights=62 * GB)
+    for flags in (Flags(), Flags(context=262144)):
+        plan = plan_memory(typical_mac(128), model, flags)
+        assert_sound(typical_mac(128), model, plan)
+        assert plan.context >= (flags.context or 131072)
+
+
+@pytest.mark.parametrize("name", ["Qwen3-4B", "Qwen3.5-27B", "gpt-oss-20b"])
+def test_a_busy_mac_is_planned_within_what_is_free(name):
+    device = Device("M4 Pro", int(23.2 * GB), int(37.4 * GB), 28 * GB)
+    assert plan_memory(device, needs(name), Flags()).total <= 23.2 * GB
 
 
 @pytest.mark.parametrize(
-    ("weights", "utilization", "message"),
-    [(12, None, "does not fit"), (9, None, "Close other apps"), (4, 0.3, "0.3 allows.*Raise")],
+    ("field", "flag", "value"),
+    [
+        ("pool", "--kv-cache-memory-bytes", 16 * GIB),
+        ("context", "--max-model-len", 262144),
+        ("step", "--max-num-batched-tokens", 65536),
+        ("concurrency", "--max-num-seqs", 4096),
+    ],
 )
-def test_no_room_names_the_cause(weights, utilization, message):
-    with pytest.raises(ValueError, match=message):
-        plan_memory(MAC_16, Needs(weights * GIB, GIB, GIB, 0), utilization, None)
+def test_a_flag_that_is_too_large_is_refused_with_the_largest_that_fits(field, flag, value):
+    device, model = typical_mac(16), needs("Qwen3-4B")
+    with pytest.raises(ValueError, match=f"{flag} {value} does not fit") as refusal:
+        plan_memory(device, model, Flags(**{field: value}))
+    advice = int(re.search(r"fits is (\d+)", str(refusal.value))[1])
+    plan = plan_memory(device, model, Flags(**{field: advice}))
+    assert getattr(plan, field) == advice
+    assert_sound(device, model, plan)
+    with pytest.raises(ValueError, match=flag):
+        plan_memory(device, model, Flags(**{field: advice + 1}))
+
+
+@pytest.mark.parametrize("size", [16, 128])
+def test_utilization_is_a_share_of_the_working_set(size):
+    device = typical_mac(size)
+    total = plan_memory(device, needs("Qwen3-4B"), Flags(utilization=0.5)).total
+    assert total == pytest.approx(device.working_set / 2, rel=1e-6)
+    with pytest.raises(ValueError, match="Raise --gpu-memory-utilization"):
+        plan_memory(device, needs("Qwen3-4B"), Flags(utilization=0.01))
+
+
+def test_random_flags_are_honoured_within_the_working_set_or_refused():
+    rng, planned = np.random.default_rng(0), 0
+    for _ in range(400):
+        device = typical_mac(int(rng.choice(SIZES)))
+        device = replace(device, free=int(device.free * rng.uniform(0.2, 1)))
+        model = needs(str(rng.choice(list(MODELS)[:4])))
+        values = {
+            "utilization": float(rng.uniform(0.3, 1)),
+            "pool": int(rng.uniform(8, 30) * GIB),
+            "context": int(rng.integers(100, 60_000)),
+            "concurrency": int(rng.integers(1, 128)),
+            "step": int(rng.integers(128, 4096)),
+        }
+        given = {name: value for name, value in values.items() if rng.random() < 0.3}
+        try:
+            plan = plan_memory(device, model, Flags(**given))
+        except ValueError as error:
+            assert "fit" in str(error)
+            continue
+        planned += 1
+        assert_sound(device, model, plan)
+        given.pop("utilization", None)
+        assert {name: getattr(plan, name) for name in given} == given
+    assert planned > 150

@@ -46,7 +46,11 @@ def test_family(checkpoint, name, backend):
         ("kimi_linear", "paged", "latent, recurrent"),
         ("mistral3", "paged", "full, sliding"),  # a window that only the mask shows
         ("llama4", "per sequence", "chunked, full"),
-        ("deepseek_v32", "per sequence", "full, latent"),  # a sparse indexer with keys and no values
+        (
+            "deepseek_v32",
+            "per sequence",
+            "full, latent",
+        ),  # a sparse indexer with keys and no values
     ],
 )
 def test_other_kinds_of_cache(checkpoint, name, tier, caches, backend):

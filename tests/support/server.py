@@ -48,14 +48,22 @@ class Server:
 
 
 @contextmanager
-def serving(model, backend, *flags):
+def started(model, backend, *flags, **variables):
     command, port = serve_command(model, "--served-model-name", "model", *flags)
+    if "tests.support" in " ".join(map(str, flags)):
+        variables["PYTHONPATH"] = str(Path(__file__).parents[2])
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(command, env=environment(backend), stdout=log, stderr=log)
+        env = environment(backend, **variables)
+        process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
         try:
-            server = Server(process, port, log.name)
-            server.wait_until_ready()
-            yield server
+            yield Server(process, port, log.name)
         finally:
             process.terminate()
             process.wait(60)
+
+
+@contextmanager
+def serving(*arguments, **variables):
+    with started(*arguments, **variables) as server:
+        server.wait_until_ready()
+        yield server

@@ -115,4 +115,4 @@ def test_the_pool_follows_the_flag_and_is_wired_once(checkpoint, backend, monkey
         # 4 layers of 2 heads, each with a key and a value of 16 floats, in blocks of 64
         assert running.core.vllm_config.cache_config.num_gpu_blocks == 2**23 // (4 * 2 * 128 * 64)
     assert len(limits) == 1
-    assert 2**23 < limits[0] < 2**30
+    assert 2**23 < limits[0] == running.worker.plan.total

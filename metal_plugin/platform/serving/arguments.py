@@ -22,7 +22,10 @@ def configure_parser(parser: ArgumentParser) -> None:
         host=LOOPBACK,
         enable_prompt_tokens_details=True,
         sse_keep_alive_interval=10,
-        middleware=["metal_plugin.platform.serving.streams.Streams"],  # --middleware appends
+        middleware=[
+            "metal_plugin.platform.serving.streams.Streams",
+            "metal_plugin.platform.serving.vitals.Vitals",
+        ],  # --middleware appends
         # vLLM's own defaults for these two look the same as turning them off.
         enable_auto_tool_choice=None,
         reasoning_parser=None,

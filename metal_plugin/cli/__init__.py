@@ -1,0 +1,31 @@
+"""The `metal-plugin` command."""
+
+import argparse
+import sys
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="metal-plugin", description="Tools for vLLM on a Mac.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    doctor = commands.add_parser(
+        "doctor", help="check the install and the shaders, and plan a model's memory"
+    )
+    doctor.add_argument("model", nargs="?", help="a Hugging Face id or a folder")
+    doctor.add_argument(
+        "--mac", type=_gigabytes, metavar="SIZE", help="plan for a Mac of, say, 16GB"
+    )
+    doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
+    options = parser.parse_args(arguments)
+    if options.mac and not options.model:
+        doctor.error("--mac needs a model to plan for")
+
+    from metal_plugin.cli.doctor import run
+
+    sys.exit(run(options.model, options.mac, options.json))
+
+
+def _gigabytes(text: str) -> int:
+    number = text.upper().removesuffix("B").removesuffix("I").removesuffix("G").strip()
+    if not number.isdecimal() or int(number) < 8:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a Mac's memory, such as 8GB or 64GB")
+    return int(number)

@@ -1,0 +1,39 @@
+"""A model built from its config alone, to learn its size before any weights download."""
+
+import copy
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.utils import _get_classes
+
+from metal_plugin.models.loading import check_config, with_legacy_rope
+
+
+def sketch_module(config: dict[str, Any], dtype: mx.Dtype) -> nn.Module:
+    """Its weights are lazy, and take no memory as long as nothing evaluates them.
+
+    Every layer that can be quantized is taken to be, so its size errs on the small side.
+    """
+    config = with_legacy_rope(config)
+    if conversion := check_config(config, trust_remote_code=False):
+        config |= conversion.config
+    model_class, args_class = _get_classes(config)
+    module = model_class(args_class.from_dict(copy.deepcopy(config)))
+    module.set_dtype(dtype)
+    module.eval()
+    stored = config.get("quantization") or config.get("quantization_config")
+    if stored:
+        # Where mlx-lm works out the format itself, it has at least 4 bits.
+        usual = {"group_size": stored.get("group_size", 64), "bits": stored.get("bits", 4)}
+        usual["mode"] = stored.get("mode", "affine")
+
+        def choose(path: str, layer: nn.Module) -> Any:
+            if path in stored:
+                return stored[path]
+            return (
+                hasattr(layer, "to_quantized") and not layer.weight.shape[-1] % usual["group_size"]
+            )
+
+        nn.quantize(module, **usual, class_predicate=choose)
+    return module

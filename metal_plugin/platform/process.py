@@ -1,0 +1,35 @@
+"""Habits of vLLM's processes that do not suit a Mac that serves for days."""
+
+import functools
+import logging
+import multiprocessing
+import os
+import threading
+import time
+
+# What vLLM says about devices and compilers that are not in use. Our plan gives the cache's size.
+_NOISE = {
+    "vllm.config.kernel": "Final IR op priority",
+    "vllm.config.vllm": "Inductor compilation was disabled",
+    "vllm.triton_utils.importing": "Triton",
+    "vllm.utils.numa_utils": "NUMA binding unavailable",
+    "vllm.v1.core.kv_cache_planning": "Auto-fit max_model_len: full",
+    "vllm.v1.core.kv_cache_utils": "KV cache size",
+    "torch.utils.cpp_extension": "No CUDA runtime",
+}
+
+
+@functools.cache
+def prepare_process() -> None:
+    for name, text in _NOISE.items():
+        logging.getLogger(name).addFilter(lambda record, text=text: text not in str(record.msg))  # type: ignore[misc]
+    if multiprocessing.current_process().name.startswith("EngineCore"):
+        threading.Thread(target=_exit_with_parent, name="parent watch", daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """If the API server is killed, vLLM's engine would live on and keep its memory wired."""
+    while (parent := multiprocessing.parent_process()) is None:  # until the spawn is complete
+        time.sleep(0.1)
+    parent.join()
+    os._exit(1)

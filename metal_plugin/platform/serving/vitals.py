@@ -1,0 +1,54 @@
+"""ASGI middleware: MLX's memory on /metrics, and a failing exit status if the engine dies."""
+
+import asyncio
+import atexit
+import contextlib
+import functools
+import os
+from typing import Any
+
+from prometheus_client import Gauge
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm.v1.engine.exceptions import EngineDeadError
+
+_WAIT_SECONDS = 1  # The engine answers between steps. Past this, the last figures stand.
+
+
+@functools.cache
+def _gauge() -> Gauge:
+    return Gauge("metal_memory_bytes", "MLX's memory: active, cached, peak or wired", ["kind"])
+
+
+class Vitals:
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+        self._reading: asyncio.Task[None] | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        engine = getattr(scope["app"].state, "engine_client", None)
+
+        async def receive_lifespan() -> Message:
+            message = await receive()
+            if message["type"] == "lifespan.shutdown" and _died(engine):
+                # vLLM would exit with 0, and a supervisor would leave the server down.
+                atexit.register(os._exit, 1)
+            return message
+
+        if scope["type"] == "lifespan":
+            return await self.app(scope, receive_lifespan, send)
+        if engine is not None and scope["path"].rstrip("/").endswith("/metrics"):
+            if self._reading is None or self._reading.done():
+                self._reading = asyncio.create_task(_read_memory(engine))
+            await asyncio.wait([self._reading], timeout=_WAIT_SECONDS)
+        await self.app(scope, receive, send)
+
+
+async def _read_memory(engine: Any) -> None:
+    with contextlib.suppress(EngineDeadError):
+        (stats,) = await engine.collective_rpc("memory_stats")
+        for kind, size in stats.items():
+            _gauge().labels(kind).set(size)
+
+
+def _died(engine: Any) -> bool:
+    return engine is not None and engine.errored and not engine.engine_core.resources.stop_requested

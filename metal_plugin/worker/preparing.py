@@ -1,0 +1,37 @@
+"""From a checkpoint's folder to a model that is ready for steps."""
+
+import time
+from pathlib import Path
+
+from vllm.config import VllmConfig
+
+import shim_torch
+from metal_plugin.log import logger
+from metal_plugin.memory.device import Device, gib
+from metal_plugin.memory.plan import check_weights_fit
+from metal_plugin.models.embeds import enable_embeds
+from metal_plugin.models.loading import build_module, read_weights, weight_bytes
+from metal_plugin.models.probe import fit_model
+from metal_plugin.models.seam import ServedModel
+from metal_plugin.models.tuning import tune
+
+
+def prepare_model(folder: Path, device: Device, vllm_config: VllmConfig) -> ServedModel:
+    config, started = vllm_config.model_config, time.perf_counter()
+    dtype = shim_torch.mlx_dtype(config.dtype)
+    module = build_module(folder, dtype, config.hf_overrides, config.trust_remote_code)
+    check_weights_fit(device, size := weight_bytes(module))
+    read_weights(module, vllm_config.load_config.use_tqdm_on_load)
+    logger.info("Loaded %s of weights in %.1f s", gib(size), time.perf_counter() - started)
+
+    model = fit_model(module, config.hf_config.checkpoint["model_type"], dtype)
+    actual, declared = model.trace.num_logits, config.get_vocab_size()
+    if not 0 < declared <= actual:
+        raise ValueError(
+            f"The model has {actual} tokens, and vLLM reads {declared} from its config. "
+            "Pass --hf-overrides with the right vocab_size."
+        )
+    if config.enable_prompt_embeds:
+        enable_embeds(model)
+    tune(model)
+    return model
