@@ -5,6 +5,7 @@ Run from the repository's root: python -m benchmarks.prefix_cache
 
 import itertools
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -33,6 +34,7 @@ def cost(name, folder):
         ratios = sorted(seconds(cached, p) / seconds(uncached, p) for p in prompts)
     print(f"{name}: time with caching over without: {statistics.median(ratios):.2f}", end=" ")
     print(f"({ratios[0]:.2f} to {ratios[-1]:.2f})", flush=True)
+    return statistics.median(ratios) < 1.05
 
 
 def reuse(name, folder):
@@ -50,12 +52,14 @@ def reuse(name, folder):
 
 
 def main():
+    met = []
     for name, changes in MODELS.items():
         with tempfile.TemporaryDirectory() as scratch:
             folder = tiny.save(Path(scratch), name, max_position_embeddings=32768, **changes)
-            cost(name, folder)
+            met.append(cost(name, folder))
             reuse(name, folder)
+    return 0 if all(met) else "A target was missed."
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -29,7 +29,7 @@ FLAGS = (
     *("--worker-extension-cls", "tests.support.extension.Inspection"),
     *("--tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct"),
 )
-BAD = [{"prompt": [500]}, {"top_k": 2**64}, {"max_tokens": 10**6}, {"logit_bias": {"999": 1}}]
+BAD = [{"prompt": [500]}, {"top_k": 2**64, "temperature": 1}, {"max_tokens": 10**6}, {"logit_bias": {"999": 1}}]
 SAMPLED = [{"temperature": 1, "top_p": 0.9}, {"temperature": 1, "top_k": 5, "presence_penalty": 1}]
 
 
@@ -78,9 +78,9 @@ def soak(server, folder, count):
             answers += filter(None, clients.map(lambda i: one_request(server, int(i)), quarter))
             active.append(metrics(server)["active"])
     deadline = time.monotonic() + 30
-    while rpc(server, "num_requests") and time.monotonic() < deadline:
+    while int(rpc(server, "num_requests")) and time.monotonic() < deadline:
         time.sleep(0.2)
-    assert rpc(server, "num_requests") == 0
+    assert int(rpc(server, "num_requests")) == 0
 
     model, _ = load_model(folder)
     for tokens, new in answers:

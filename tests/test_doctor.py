@@ -16,6 +16,11 @@ def doctor(capsys, *arguments):
     return stop.value.code, capsys.readouterr()
 
 
+@pytest.fixture(autouse=True)
+def keep_the_log_level(monkeypatch):
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")  # The doctor would silence later tests.
+
+
 @pytest.fixture
 def config_only(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(MODELS["Qwen3.5-27B"][0]))

@@ -14,7 +14,7 @@ from vllm.v1.kv_cache_interface import KVCacheGroup
 from metal_plugin.cache.layers import AttentionLayer, Layer, StateLayer
 from metal_plugin.log import logger
 
-CHECKPOINT_TOKENS = 4096  # about this far apart, a window or a recurrent state stays cached
+CHECKPOINT_TOKENS = 4096  # about this far apart, a sliding window stays cached
 _MATCH_UNIT = 64
 
 
@@ -42,9 +42,9 @@ def fit_prefix_caching(groups: Sequence[KVCacheGroup], config: VllmConfig) -> No
     # shares all but its end with an earlier one would hit nothing.
     if (states or windows) and cache.prefix_cache_retention_interval == 0:
         unit = math.lcm(*(group.block_size for group in groups))
-        if states:  # A state exists only where a prefill chunk ended.
-            unit *= max(1, _chunk_tokens(config) // unit)
-        cache.prefix_cache_retention_interval = unit * max(1, CHECKPOINT_TOKENS // unit)
+        # A state exists only where a step ended, which at a longer interval it may never do.
+        count = 1 if states else max(1, CHECKPOINT_TOKENS // unit)
+        cache.prefix_cache_retention_interval = unit * count
         logger.info(
             "Using --prefix-cache-retention-interval %d in place of 0",
             cache.prefix_cache_retention_interval,
@@ -52,21 +52,11 @@ def fit_prefix_caching(groups: Sequence[KVCacheGroup], config: VllmConfig) -> No
 
 
 def _fit_recurrent(config: VllmConfig, fine: bool) -> None:
-    cache, scheduler = config.cache_config, config.scheduler_config
+    cache = config.cache_config
     cache.mamba_block_size = cache.block_size
-    if scheduler.enable_chunked_prefill and not scheduler.long_prefill_token_threshold:
-        longest = max(CHECKPOINT_TOKENS, cache.block_size)
-        if scheduler.max_num_batched_tokens > longest:
-            scheduler.long_prefill_token_threshold = longest
     # vLLM matches inside a block only where full attention and recurrent layers are all there is.
     if fine:
         unit = math.gcd(_MATCH_UNIT, cache.block_size)
         if cache.prefix_match_unit is None and unit < cache.block_size:
             cache.prefix_match_unit = unit
         cache.enable_mamba_shared_prefix_checkpoint = True
-
-
-def _chunk_tokens(config: VllmConfig) -> int:
-    scheduler = config.scheduler_config
-    budget = scheduler.max_num_batched_tokens
-    return min(budget, scheduler.long_prefill_token_threshold or budget)

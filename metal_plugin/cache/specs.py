@@ -16,6 +16,8 @@ from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.kernels.interface import STATE_ALIGNMENT
 from shim_torch import torch_dtype
 
+LAYOUT = "LBHNC"  # Each layer's pages lie together, and within a page, each head's.
+
 
 def layer_name(index: int) -> str:
     return f"layers.{index}.cache"

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from metal_plugin.backend import VARIABLE, is_active, selected_backend
+from metal_plugin.backend import VARIABLE, Backend, is_active, selected_backend
 from metal_plugin.cli.report import as_text
 from metal_plugin.platform.checks import check_install
 
@@ -84,14 +84,14 @@ def _plan(name: str, mac: int | None, report: dict[str, Any]) -> str:
 
     import shim_torch
     from metal_plugin.cache.defaults import fit_block_size
-    from metal_plugin.cache.needs import needs_of
+    from metal_plugin.cache.specs import LAYOUT
     from metal_plugin.memory.device import read_device, typical_mac
-    from metal_plugin.memory.plan import Flags, plan_memory
     from metal_plugin.models.loading import weight_bytes
     from metal_plugin.models.sketch import sketch_module
     from metal_plugin.models.tracing import trace_model
     from metal_plugin.options import PLAN_ONLY
     from metal_plugin.platform.checks import checkpoint_config
+    from metal_plugin.worker.planning import Shape, apply_plan
 
     device = typical_mac(mac) if mac else read_device()
     report["device"] = asdict(device)
@@ -99,14 +99,10 @@ def _plan(name: str, mac: int | None, report: dict[str, Any]) -> str:
     model = config.model_config
     module = sketch_module(checkpoint_config(model), shim_torch.mlx_dtype(model.dtype))
     trace = trace_model(module)
+    step_token = _HIDDEN_COPIES * model.get_hidden_size() * model.dtype.itemsize
+    shape = Shape(trace.layers, weight_bytes(module), trace.num_logits, step_token)
+    config.cache_config.kv_cache_layout = LAYOUT
     fit_block_size(trace.layers, config)
-    needs = needs_of(
-        trace.layers,
-        weights=weight_bytes(module),
-        max_context=model.max_model_len,
-        step_token=_HIDDEN_COPIES * model.get_hidden_size() * model.dtype.itemsize,
-        num_logits=trace.num_logits,
-        block_size=config.cache_config.block_size,
-    )
-    report["plan"] = asdict(plan_memory(device, needs, Flags()))
+    plan, _ = apply_plan(shape, Backend.METAL if mac else selected_backend(), device, config)
+    report["plan"] = asdict(plan)
     return f"{name} fits {device.name}"

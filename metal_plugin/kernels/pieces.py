@@ -11,9 +11,11 @@ import mlx.core as mx
 from metal_plugin.batch import Batch, Span
 from metal_plugin.kernels.addresses import Addresses
 from metal_plugin.kernels.interface import PageFormat, Pages, Scoring
+from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS
 
 MAX_MULTIPLIES = 2**38  # about a quarter of a second on the slowest Apple GPU
 MAX_SCORES = 2**24
+_GATHER_ROWS = 256
 _SCORE_COPIES = 6  # float32: scores, masked scores and shares, of two pieces
 
 
@@ -59,14 +61,16 @@ def _pieces(at: Addresses, max_pairs: int, window: int) -> list[tuple[int, Addre
         keys = min(stop, window + span.length) if window else stop
         while position < stop:
             length = min(stop - position, max(1, max_pairs // keys))
-            if length * keys > room and runs[-1]:
+            # A prefill may gather its keys, so however short, it counts for some memory.
+            cost = keys * (length if length <= MAX_DECODE_TOKENS else max(length, _GATHER_ROWS))
+            if cost > room and runs[-1]:
                 runs.append([])
                 room = max_pairs
             # A short remainder after longer spans would break the order of a batch.
             if runs[-1] and length < runs[-1][-1].length:
                 runs.append([])
             runs[-1].append(Span(position, length, [table], span.turn))
-            room -= length * keys
+            room -= cost
             position += length
     if len(runs) == 1:
         return []

@@ -31,13 +31,17 @@ class KernelMismatch(RuntimeError):
 
 
 def check_pages(
-    backend: Backend, layout: PageFormat, block_size: int, scorings: Collection[Scoring]
+    backend: Backend,
+    layout: PageFormat,
+    block_size: int,
+    scorings: Collection[Scoring],
+    page_bytes: int = 0,
 ) -> None:
     """Raises if a kernel fails to compile or disagrees with its twin."""
     columns = (_HISTORY + 32) // block_size + 1
 
     def run(storage: Storage, draw: Callable[..., mx.array]) -> list[mx.array]:
-        pages = storage.pages(0, layout.token_bytes * block_size, layout, block_size)
+        pages = storage.pages(0, page_bytes or layout.token_bytes * block_size, layout, block_size)
         table = np.arange(columns, 0, -1, dtype=np.int32)
 
         def write(runs: list[tuple[int, int]]) -> Addresses:
@@ -71,9 +75,9 @@ def check_pages(
     _compare(backend, columns + 2, run, f"attention over {layout}")
 
 
-def check_states(backend: Backend, layout: StateFormat) -> None:
+def check_states(backend: Backend, layout: StateFormat, page_bytes: int = 0) -> None:
     def run(storage: Storage, draw: Callable[..., mx.array]) -> list[mx.array]:
-        states = storage.states(0, layout.offsets[-1], layout)
+        states = storage.states(0, page_bytes or layout.offsets[-1], layout)
         arrays = zip(layout.shapes, layout.dtypes, strict=True)
         states.write(np.array([2, 1]), [draw((2, *shape), dtype) for shape, dtype in arrays])
         storage.submit()

@@ -37,9 +37,11 @@ def typical_mac(gigabytes: int) -> Device:
     return Device(f"a {gigabytes} GB Mac", ram - max(3 * GIB, ram // 8), working_set, ram // 2)
 
 
-def set_limits(wired: int, buffer_cache: int) -> int:
+def set_limits(wired: int, total: int, buffer_cache: int) -> int:
     """Returns what is wired. Call it once: moving the limit under load has panicked Macs."""
     mx.set_cache_limit(buffer_cache)
+    if mx.default_device() == mx.gpu:
+        mx.set_memory_limit(total + buffer_cache)  # Past it, MLX waits for queued work.
     mx.clear_cache()  # Free buffers would take wired memory ahead of the pool.
     try:
         if wired:

@@ -12,7 +12,7 @@ _CONCURRENCIES = (64, 32, 16, 8, 4, 2, 1)
 _SHORT_CONTEXT = 4096  # the least worth starting for, and what a concurrent request counts as
 _LONG_CONTEXT = 131_072  # what a coding agent may fill
 _CONTEXTS = 8  # With no flags, the pool holds at most this many of the longest.
-_HEADROOM = 0.9  # of the working set, and of the memory that is free
+HEADROOM = 0.9  # of the working set, and of the memory that is free
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Needs:
     step_token: int  # for each token of a step
     sequence: int  # for each sequence of a step
     gathered_token: int = 0  # for each token of the longest context
+    score_pair: int = 0  # for each token of a step times each of the longest context
     scratch: int = 0
     # The cache of one request
     full_token: int = 0  # for each token
@@ -32,9 +33,13 @@ class Needs:
     fixed: int = 0  # recurrent state, and blocks that are partly empty
     checkpoint_token: int = 0  # what it also leaves in the prefix cache, for each token
 
+    @property
+    def sliding_token(self) -> int:
+        return sum(size for _, size in self.windows)
+
     def activations(self, step: int, concurrency: int, context: int) -> int:
         varying = step * self.step_token + concurrency * self.sequence
-        return self.scratch + varying + context * self.gathered_token
+        return self.scratch + varying + context * (self.gathered_token + step * self.score_pair)
 
     def cache(self, context: int, step: int) -> int:
         """A sliding layer holds its window and the two steps in flight."""
@@ -85,11 +90,17 @@ def plan_memory(device: Device, needs: Needs, flags: Flags) -> Plan:
     budget = ceiling
     if flags.utilization is None and flags.pool is None:
         # Leave the desktop what it uses now, unless the model could not start otherwise.
-        budget = max(least, int(_HEADROOM * min(device.working_set, device.free)))
+        budget = max(least, int(HEADROOM * min(device.working_set, device.free)))
 
     # Speed may take a quarter of what the least plan leaves over. Context gets the rest.
     spare = budget - least
-    step = flags.step or _first(_STEPS, lambda n: (n - _STEPS[-1]) * _per_step(needs) <= spare / 4)
+
+    def step_fits(step: int) -> bool:
+        # Sliding layers hold two steps, which must not crowd the context out of a given pool.
+        held = needs.cache(flags.context, step) if flags.context else 8 * step * needs.sliding_token
+        return (step - _STEPS[-1]) * _per_step(needs) <= spare / 4 and held <= (flags.pool or held)
+
+    step = flags.step or _first(_STEPS, step_fits)
     short = min(_SHORT_CONTEXT, flags.context or needs.max_context)
     each = needs.sequence + needs.cache(short, 0)
     concurrency = flags.concurrency or _first(
@@ -169,7 +180,8 @@ _FLAG_NAMES = {
 
 
 def _per_step(needs: Needs) -> int:
-    return needs.step_token + 2 * sum(size for _, size in needs.windows)
+    scores = needs.score_pair * min(needs.max_context, _LONG_CONTEXT)
+    return needs.step_token + 2 * needs.sliding_token + scores
 
 
 def _first(choices: tuple[int, ...], fits: Callable[[int], bool]) -> int:

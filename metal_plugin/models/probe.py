@@ -56,8 +56,9 @@ def fit_model(module: nn.Module, name: str, dtype: mx.Dtype) -> ServedModel:
             failures.append(f"{model.tier}: {str(error).partition(chr(10))[0]}")
             continue
         model.layers = layers
-        slower = f" It is slower than the other, which failed ({failures[0]})." if failures else ""
-        logger.info("%s matches mlx-lm on the %s tier.%s", name, model.tier, slower)
+        logger.info("%s matches mlx-lm on the %s tier", name, model.tier)
+        if failures:
+            logger.warning("That is the slower tier. The other failed (%s).", failures[0])
         return model
     raise UnsupportedModel(f"Cannot serve {name}: no tier reproduces it ({'; '.join(failures)}).")
 
@@ -129,4 +130,8 @@ def _as_attended(layer: AttentionLayer, cache: PagedCache) -> AttentionLayer:
 
 
 def distance(actual: mx.array, expected: mx.array) -> float:
-    return (mx.sqrt(mx.square(actual - expected).mean()) / expected.std(axis=-1).mean()).item()
+    """In 16 bits, rounding can send a token to another expert, so the worst row is let off."""
+    errors = mx.sqrt(mx.square(actual - expected).mean(axis=-1)) / (expected.std(axis=-1) + 1e-9)
+    if mx.isnan(errors).any():
+        return float("nan")
+    return mx.sort(errors)[-1 if actual.dtype == mx.float32 else -2].item()

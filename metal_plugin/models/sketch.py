@@ -16,13 +16,16 @@ def sketch_module(config: dict[str, Any], dtype: mx.Dtype) -> nn.Module:
     Every layer that can be quantized is taken to be, so its size errs on the small side.
     """
     config = with_legacy_rope(config)
+    stored = config.get("quantization") or config.get("quantization_config")
     if conversion := check_config(config, trust_remote_code=False):
         config |= conversion.config
+        if stored:  # A conversion leaves the bits to be read off each layer's weights.
+            is_fp8 = stored.get("quant_method") == "fp8" or "float" in stored.get("format", "")
+            stored = {"bits": 8 if is_fp8 else stored.get("bits", 4)}
     model_class, args_class = _get_classes(config)
     module = model_class(args_class.from_dict(copy.deepcopy(config)))
     module.set_dtype(dtype)
     module.eval()
-    stored = config.get("quantization") or config.get("quantization_config")
     if stored:
         # Where mlx-lm works out the format itself, it has at least 4 bits.
         usual = {"group_size": stored.get("group_size", 64), "bits": stored.get("bits", 4)}

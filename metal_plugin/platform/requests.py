@@ -1,5 +1,6 @@
 """Refuses, with HTTP 400, what a request asks for and the worker would not do."""
 
+from itertools import compress, repeat
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
@@ -58,7 +59,8 @@ def refuse_unsupported_request(inputs: Any, params: Any, vocabulary: int) -> Non
                 f"metal-plugin does not support `{name}`. Leave it out.", parameter=name
             )
     # vLLM lets through any id that the tokenizer knows, and MLX reads any index without a check.
-    if (token := max(inputs.get("prompt_token_ids") or [0])) >= vocabulary:
+    tokens = compress(inputs.get("prompt_token_ids") or (), inputs.get("is_token_ids") or repeat(1))
+    if (token := max(tokens, default=0)) >= vocabulary:
         raise VLLMValidationError(
             f"Token id {token} is out of the model's vocabulary of {vocabulary}. Remove that "
             "special token from the prompt.",

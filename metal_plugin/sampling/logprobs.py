@@ -11,7 +11,7 @@ from vllm.v1.outputs import LogprobsTensors
 
 from metal_plugin.sampling.filters import largest
 
-_PROMPT_ROWS = 128  # of logits that exist at a time
+_PROMPT_ROWS = 32  # of logits that exist at a time
 
 
 class Scores(NamedTuple):

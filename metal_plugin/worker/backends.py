@@ -11,17 +11,20 @@ from metal_plugin.log import logger
 
 
 def checked_backend(
-    backend: Backend, layers: Sequence[Layer], block_sizes: Sequence[int]
+    backend: Backend, layers: Sequence[Layer], pages: Sequence[tuple[int, int]]
 ) -> Backend:
-    """`backend`, or the portable one if the shaders that these layers need do not work."""
+    """`backend`, or the portable one if the shaders that these layers need do not work.
+
+    `pages` has each layer's block size and page bytes, for which the shaders are compiled.
+    """
     if backend is Backend.PORTABLE:
         return backend
     try:
-        for layer, block_size in dict.fromkeys(zip(layers, block_sizes, strict=True)):
+        for layer, (block_size, page_bytes) in dict.fromkeys(zip(layers, pages, strict=True)):
             if isinstance(layer, AttentionLayer):
-                check_pages(backend, layer.layout, block_size, layer.scorings)
+                check_pages(backend, layer.layout, block_size, layer.scorings, page_bytes)
             else:
-                check_states(backend, layer.layout)
+                check_states(backend, layer.layout, page_bytes)
     except (RuntimeError, ValueError) as error:
         if backend is Backend.EMULATED:  # which exists only to run the shaders
             raise

@@ -36,6 +36,8 @@ class Runner:
         latest = self._unsettled[-1] if self._unsettled else None
         batch, requests = pack(self.requests, step.num_scheduled_tokens, latest)
         hidden = self.model.backbone(batch, self.pool)
+        if step.pending_structured_output_tokens:  # `sample` will wait for the latest step.
+            self.pool.storage.submit(hidden)
         self._forwarded = (list(step.num_scheduled_tokens), batch, requests, hidden)
         return None
 

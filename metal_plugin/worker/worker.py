@@ -21,13 +21,14 @@ from metal_plugin.cache.defaults import fit_block_size
 from metal_plugin.cache.pool import Pool
 from metal_plugin.log import logger
 from metal_plugin.memory.device import gib, read_device, set_limits
+from metal_plugin.memory.plan import HEADROOM
 from metal_plugin.memory.pressure import watch_pressure
 from metal_plugin.models.checkpoint import fetch
 from metal_plugin.options import WIRE
 from metal_plugin.sampling.sampler import Sampler
 from metal_plugin.worker.backends import checked_backend
 from metal_plugin.worker.output import StepOutput
-from metal_plugin.worker.planning import apply_plan
+from metal_plugin.worker.planning import apply_plan, measure
 from metal_plugin.worker.preparing import prepare_model
 from metal_plugin.worker.runner import Runner
 
@@ -48,25 +49,30 @@ class MetalWorker(WorkerBase):
         return specs.layer_configs(self.model.layers, self.vllm_config)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
-        return ["LBHNC"]  # Each layer's pages lie together, and within a page, each head's.
+        return [specs.LAYOUT]
 
     def determine_available_memory(self) -> int:
         config, layers = self.vllm_config, self.model.layers
         groups = specs.cache_groups(layers, config)
-        sizes = {name: group.block_size for group in groups for name in group.layer_names}
-        block_sizes = [sizes[specs.layer_name(index)] for index in range(len(layers))]
-        self.backend = checked_backend(self.backend, layers, block_sizes)
-        self.plan, block_bytes = apply_plan(self.model, self.backend, self._device, config)
-        # vLLM divides by the size that a block has when all the groups overlay each other.
-        return self.plan.pool // block_bytes * specs.block_bytes(groups, overlaid=True)
+        sizes = {
+            name: (group.block_size, spec.page_size_bytes)
+            for group in groups
+            for name, spec in group.kv_cache_specs.items()
+        }
+        pages = [sizes[specs.layer_name(index)] for index in range(len(layers))]
+        self.backend = checked_backend(self.backend, layers, pages)
+        self.plan, offered = apply_plan(measure(self.model), self.backend, self._device, config)
+        return offered
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         plan, self._pool_config = self.plan, kv_cache_config
-        wired = plan.total if self.vllm_config.additional_config.get(WIRE, True) else 0
-        self._wired = set_limits(wired, buffer_cache=plan.activations)
+        # Never the whole working set, even if the flags fill it.
+        wired = min(plan.total, int(HEADROOM * self._device.working_set))
+        wanted = self.vllm_config.additional_config.get(WIRE, True)
+        self._wired = set_limits(wired if wanted else 0, plan.total, plan.activations)
         logger.info(
             "Serving on the %s backend (%s): weights %s, activations %s, KV pool %s, wired limit "
             "%s; contexts of %d tokens, %d requests at once, steps of %d tokens",
@@ -81,7 +87,7 @@ class MetalWorker(WorkerBase):
                 "Close some, or choose a smaller model or pool.",
                 gib(self._device.free),
             )
-        watch_pressure()
+        watch_pressure(plan.pool)
         self._layers = self.model.layers
         self.runner = Runner(self.model, self._new_pool(), Sampler(self.vllm_config))
 

@@ -39,6 +39,6 @@ def test_metal_falls_back_loudly_when_a_shader_is_wrong(monkeypatch, caplog, fau
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     if not mx.metal.is_available():
         monkeypatch.setattr(mx.fast, "metal_kernel", EmulatedKernel)
-    backend = checked_backend(Backend.METAL, LAYERS, [16, 16])
+    backend = checked_backend(Backend.METAL, LAYERS, [(16, 2**15)] * 2)
     assert backend is (Backend.METAL if fault == "none" else Backend.PORTABLE)
     assert ("FAILED THEIR START-UP CHECK" in caplog.text) == (fault != "none")

@@ -1,17 +1,25 @@
 import functools
+import json
 import re
 from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from vllm import EngineArgs
+from vllm.v1.core.kv_cache_planning import get_kv_cache_configs
 
+from metal_plugin.backend import Backend
+from metal_plugin.cache import specs
+from metal_plugin.cache.defaults import fit_block_size
 from metal_plugin.cache.needs import needs_of
 from metal_plugin.memory.device import GIB, Device, typical_mac
 from metal_plugin.memory.plan import Flags, plan_memory
 from metal_plugin.models.loading import weight_bytes
 from metal_plugin.models.sketch import sketch_module
 from metal_plugin.models.tracing import trace_model
+from metal_plugin.options import PLAN_ONLY
+from metal_plugin.worker.planning import Shape, apply_plan
 from tests.support.real_shapes import MODELS
 
 GB = 10**9
@@ -46,6 +54,46 @@ def test_a_config_alone_gives_the_published_size(name):
     before = mx.get_active_memory()
     assert needs(name).weights == pytest.approx(MODELS[name][1] * GB * 4.5 / 8, rel=0.03)
     assert mx.get_active_memory() - before < 2**24
+
+
+@pytest.mark.parametrize(
+    ("stored", "bits"),
+    [
+        ({"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}, 4.5),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, 8.5),
+    ],
+)
+def test_converted_formats_are_sized_by_their_own_bits(stored, bits):
+    config = {key: value for key, value in MODELS["Qwen3-4B"][0].items() if key != "quantization"}
+    module = sketch_module(config | {"quantization_config": stored}, mx.bfloat16)
+    assert weight_bytes(module) == pytest.approx(4 * GB * bits / 8, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("Qwen3-4B", 8),
+        ("Qwen3.5-27B", 32),
+        ("Gemma 4 31B", 32),
+        ("Gemma 4 31B", 128),
+        ("gpt-oss-20b", 32),
+    ],
+)
+def test_vllm_finds_room_for_the_planned_context(tmp_path, name, size):
+    (tmp_path / "config.json").write_text(json.dumps(MODELS[name][0]))
+    config = EngineArgs(str(tmp_path), additional_config={PLAN_ONLY: True}).create_engine_config()
+    config.cache_config.kv_cache_layout = specs.LAYOUT
+    trace = trace_model(sketch_module(MODELS[name][0], mx.bfloat16))
+    fit_block_size(trace.layers, config)
+    shape = Shape(trace.layers, needs(name).weights, trace.num_logits, needs(name).step_token)
+    plan, offered = apply_plan(shape, Backend.METAL, typical_mac(size), config)
+    layers, groups = (
+        specs.layer_configs(trace.layers, config),
+        specs.cache_groups(trace.layers, config),
+    )
+    (allocated,) = get_kv_cache_configs(config, [layers], [offered], groups)
+    assert allocated.kv_cache_tensors[0].size == plan.pool
+    assert config.model_config.max_model_len >= plan.context >= 4096
 
 
 # The least context for each of SIZES, in thousands of tokens. None is a refusal.

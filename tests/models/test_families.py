@@ -1,13 +1,15 @@
 """The families that people run on Macs, through the real engine, against mlx-lm."""
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
+from mlx.utils import tree_flatten
 
 from metal_plugin.cache.layers import AttentionLayer
 from metal_plugin.layers import recurrent
 from tests import census
-from tests.support import scenarios
-from tests.support.architectures import WINDOW
+from tests.support import scenarios, tiny
+from tests.support.architectures import WINDOW, config_for
 from tests.support.backends import BACKENDS, SHADERS
 from tests.support.engine import engine, prompt
 
@@ -76,6 +78,19 @@ def test_heads_of_512_beside_smaller_ones(checkpoint, backend):
     with engine(folder, backend, **scenarios.OPTIONS) as running:
         assert {layer.layout.key_size for layer in running.worker.model.layers} == {64, 512}
         scenarios.alone_and_ragged(running)
+
+
+@pytest.mark.parametrize("name", ON_SHADERS_TOO)
+def test_a_family_at_4_bits_in_bfloat16_stays_on_the_paged_tier(tmp_path, name):
+    config = config_for(name) | {"quantization": {"group_size": 32, "bits": 4}}
+    model = tiny.build(config)
+    model.set_dtype(mx.bfloat16)
+    fits = lambda _, layer: hasattr(layer, "to_quantized") and not layer.weight.shape[-1] % 32  # noqa: E731
+    nn.quantize(model, 32, 4, class_predicate=fits)
+    tiny.write(tmp_path, config, dict(tree_flatten(model.parameters())))
+    with engine(tmp_path, BACKENDS[-1], dtype="auto", **scenarios.OPTIONS) as running:
+        assert running.worker.model.tier == "paged"
+        running.check([prompt(0, 40), prompt(1, 3)], max_tokens=2, tolerance=0.15)
 
 
 def test_all_decodes_of_a_recurrent_layer_are_one_call(checkpoint, monkeypatch):

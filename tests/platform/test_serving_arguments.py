@@ -13,7 +13,7 @@ from tests.support import agent, tiny
 from tests.support.arguments import serve_arguments
 from tests.support.server import environment
 
-OURS = "metal_plugin.platform.serving.streams.Streams"
+OURS = [f"metal_plugin.platform.serving.{name}" for name in ("streams.Streams", "vitals.Vitals")]
 LOOP = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
 FIRST = (
     "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('first') }}{% endfor %}"
@@ -37,7 +37,7 @@ def serve(tmp_path_factory):
 
 def test_no_flags(serve):
     args = serve()
-    assert (args.host, args.middleware) == ("127.0.0.1", [OURS])
+    assert (args.host, args.middleware) == ("127.0.0.1", OURS)
     assert (args.tool_call_parser, args.reasoning_parser) == ("hermes", "qwen3")
     assert args.enable_auto_tool_choice is args.enable_prompt_tokens_details is True
     assert "--host 0.0.0.0 --api-key KEY" in args.log and "WARNING" not in args.log
@@ -82,7 +82,7 @@ def test_a_config_file_wins_and_keeps_our_middleware(serve, tmp_path):
         "sse-keep-alive-interval: 0\n"
     )
     args = serve("--config", config, "--middleware", "c.D")
-    assert args.middleware == [OURS, "a.B", "c.D"]
+    assert args.middleware == [*OURS, "a.B", "c.D"]
     assert (args.tool_call_parser, args.reasoning_parser) == ("hermes", "")
     assert (args.enable_prompt_tokens_details, args.sse_keep_alive_interval) == (False, 0)
     assert serve("--config", config, "--enable-prompt-tokens-details").enable_prompt_tokens_details

@@ -71,7 +71,7 @@ def tokens_of(output):
 
 
 def test_a_mixed_batch_gives_every_request_its_solo_result(running):
-    nudged = {"temperature": 0, "logit_bias": {50: 8.0, 51: 7.5}}  # so that it repeats itself
+    nudged = {"temperature": 0, "logit_bias": dict.fromkeys(range(50, 58), 20.0)}  # so that it repeats itself
     options = [
         nudged,
         nudged | {"presence_penalty": 2},
@@ -116,7 +116,7 @@ def test_constrained_replies_are_valid_beside_free_ones(running):
         {},
     ]
     params = [SamplingParams(seed=i, max_tokens=40, **own) for i, own in enumerate(constraints)]
-    outputs = running.generate([prompt(i, 3 + 7 * i) for i in range(len(params))], params)
+    outputs = running.generate([[*prompt(i, 3 + 7 * i), 30] for i in range(len(params))], params)
     *objects, regex, choice, grammar, free = (output.outputs[0] for output in outputs)
     assert {reply.finish_reason for reply in (*objects, regex, choice, grammar)} == {"stop"}
     for reply in objects:
@@ -266,10 +266,18 @@ def test_embeddings_stand_in_for_their_tokens(checkpoint, name):
     (table,) = (np.array(w) for key, w in weights.items() if key.endswith("embed_tokens.weight"))
     embeds = torch.tensor(table[prompt(0, 40)]) * (8 if name == "gemma3_text" else 1)
     with engine(checkpoint(name), enable_prompt_embeds=True, max_num_batched_tokens=32) as running:
-        inputs = [{"prompt_token_ids": prompt(0, 40)}, {"prompt_embeds": embeds}]
+        is_token = [index % 3 == 0 for index in range(40)]
+        mixed = {
+            "prompt_embeds": embeds * ~torch.tensor(is_token)[:, None],
+            "prompt_token_ids": [
+                t if own else 0 for t, own in zip(prompt(0, 40), is_token, strict=True)
+            ],
+            "prompt_is_token_ids": is_token,
+        }
+        inputs = [{"prompt_token_ids": prompt(0, 40)}, {"prompt_embeds": embeds}, mixed]
         params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
-        by_token, by_embedding = running.llm.generate(inputs, params, use_tqdm=False)
-    assert tokens_of(by_token) == tokens_of(by_embedding)
+        by_token, by_embedding, by_both = running.llm.generate(inputs, params, use_tqdm=False)
+    assert tokens_of(by_token) == tokens_of(by_embedding) == tokens_of(by_both)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma4"])

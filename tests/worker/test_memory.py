@@ -107,6 +107,8 @@ def test_the_plan_sets_what_the_user_left_open(checkpoint):
     with engine(checkpoint("llama"), max_num_seqs=None, max_num_batched_tokens=None) as running:
         scheduler = running.core.scheduler
         assert (scheduler.max_num_running_reqs, scheduler.max_num_scheduled_tokens) == (64, 2048)
+    with engine(checkpoint("llama"), max_num_seqs=None, max_num_active_seqs=100) as running:
+        assert running.core.scheduler.max_num_running_reqs == 100
     with engine(checkpoint("llama"), max_num_seqs=256, max_num_batched_tokens=8192) as running:
         scheduler = running.core.scheduler
         assert (scheduler.max_num_running_reqs, scheduler.max_num_scheduled_tokens) == (256, 8192)
@@ -134,11 +136,12 @@ def test_wiring_can_be_turned_off_and_may_fail(checkpoint, monkeypatch, log):
 
 
 def test_memory_pressure_is_logged_once_for_each_spell(monkeypatch, log):
+    monkeypatch.setattr(pressure, "_macos_reports_pressure", lambda: False)
     warned = False
     for available in (50, 4, 3, 7, 4, 20, 4):
         system = SimpleNamespace(total=100, available=available)
         monkeypatch.setattr(psutil, "virtual_memory", lambda system=system: system)
-        warned = pressure.check_pressure(warned)
+        warned = pressure.check_pressure(warned, 2**30)
     assert log.text.count("Close other apps") == 2
 
 
