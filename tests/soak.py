@@ -25,11 +25,16 @@ from tests.support.server import serving
 CLIENTS = 16
 FLAGS = (
     *("--dtype", "float32", "--max-model-len", "400", "--block-size", "16"),
-    *("--num-gpu-blocks-override", "40", "--max-num-batched-tokens", "128"),
+    *("--num-gpu-blocks-override", "40", "--max-num-batched-tokens", "128", "--max-num-seqs", "16"),
     *("--worker-extension-cls", "tests.support.extension.Inspection"),
     *("--tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct"),
 )
-BAD = [{"prompt": [500]}, {"top_k": 2**64, "temperature": 1}, {"max_tokens": 10**6}, {"logit_bias": {"999": 1}}]
+BAD = [
+    {"prompt": [500]},
+    {"top_k": 2**64, "temperature": 1},
+    {"max_tokens": 10**6},
+    {"logit_bias": {"999": 1}},
+]
 SAMPLED = [{"temperature": 1, "top_p": 0.9}, {"temperature": 1, "top_k": 5, "presence_penalty": 1}]
 
 

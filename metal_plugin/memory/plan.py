@@ -102,7 +102,7 @@ def plan_memory(device: Device, needs: Needs, flags: Flags) -> Plan:
 
     step = flags.step or _first(_STEPS, step_fits)
     short = min(_SHORT_CONTEXT, flags.context or needs.max_context)
-    each = needs.sequence + needs.cache(short, 0)
+    each = needs.sequence + needs.cache(short, 0) - needs.fixed // 2  # The other half is shared.
     concurrency = flags.concurrency or _first(
         _CONCURRENCIES,
         lambda n: (

@@ -13,7 +13,8 @@ _NOISE = {
     "vllm.config.vllm": "Inductor compilation was disabled",
     "vllm.triton_utils.importing": "Triton",
     "vllm.utils.numa_utils": "NUMA binding unavailable",
-    "vllm.v1.core.kv_cache_planning": "Auto-fit max_model_len: full",
+    "vllm.utils.system_utils": "Found ulimit",  # mlx-lm fixes it at 2,048, which is plenty.
+    "vllm.v1.core.kv_cache_planning": "max_model_len: full",
     "vllm.v1.core.kv_cache_utils": "KV cache size",
     "torch.utils.cpp_extension": "No CUDA runtime",
 }
@@ -21,10 +22,18 @@ _NOISE = {
 
 @functools.cache
 def prepare_process() -> None:
+    for name in ("vllm.v1.metrics.loggers", "vllm.v1.core.kv_cache_planning"):
+        logging.getLogger(name).addFilter(_without_device)
     for name, text in _NOISE.items():
         logging.getLogger(name).addFilter(lambda record, text=text: text not in str(record.msg))  # type: ignore[misc]
     if multiprocessing.current_process().name.startswith("EngineCore"):
         threading.Thread(target=_exit_with_parent, name="parent watch", daemon=True).start()
+
+
+def _without_device(record: logging.LogRecord) -> bool:
+    """vLLM names the cache after torch's device, which is not where ours is."""
+    record.msg, record.args = record.getMessage().replace(" CPU", ""), ()
+    return True
 
 
 def _exit_with_parent() -> None:

@@ -36,6 +36,7 @@ from metal_plugin.worker.runner import Runner
 class MetalWorker(WorkerBase):
     def init_device(self) -> None:
         self.backend = selected_backend()
+        self._failure: Exception | None = None
         shim_torch.guard_device_calls()
         self.device = shim_torch.default_device()
 
@@ -102,10 +103,17 @@ class MetalWorker(WorkerBase):
         return ("generate",)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        # vLLM starts the next step before it reads the last, and that one's error is the cause.
+        if self._failure is not None:
+            raise self._failure
         return self.runner.execute(scheduler_output)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> StepOutput:
-        return self.runner.sample(grammar_output)
+        try:
+            return self.runner.sample(grammar_output)
+        except Exception as error:
+            self._failure = error
+            raise
 
     def probe_forward(self) -> str | None:
         """For /health_generate: one token, in the block that vLLM gives to no request."""
@@ -117,6 +125,7 @@ class MetalWorker(WorkerBase):
             logits = self.model.forward(Batch.pack([span], mx.array([0]), [1]), pool)
             mx.eval(pool.storage.submit(logits), logits)
         except RuntimeError as error:
+            self._failure = error
             return str(error)
         return None
 

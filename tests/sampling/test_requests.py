@@ -71,7 +71,10 @@ def tokens_of(output):
 
 
 def test_a_mixed_batch_gives_every_request_its_solo_result(running):
-    nudged = {"temperature": 0, "logit_bias": dict.fromkeys(range(50, 58), 20.0)}  # so that it repeats itself
+    nudged = {
+        "temperature": 0,
+        "logit_bias": dict.fromkeys(range(50, 58), 20.0),
+    }  # so that it repeats itself
     options = [
         nudged,
         nudged | {"presence_penalty": 2},
