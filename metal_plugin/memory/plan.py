@@ -9,7 +9,8 @@ from metal_plugin.memory.device import Device, gib
 
 _STEPS = (2048, 1024, 512, 256, 128)  # tokens
 _CONCURRENCIES = (64, 32, 16, 8, 4, 2, 1)
-_SHORT_CONTEXT = 4096  # the least worth starting for, and what a concurrent request counts as
+_SHORT_CONTEXT = 4096  # the least worth starting for
+_SMALL_REQUEST = 1024  # tokens that each concurrent request counts as
 _LONG_CONTEXT = 131_072  # what a coding agent may fill
 _CONTEXTS = 8  # With no flags, the pool holds at most this many of the longest.
 HEADROOM = 0.9  # of the working set, and of the memory that is free
@@ -101,7 +102,7 @@ def plan_memory(device: Device, needs: Needs, flags: Flags) -> Plan:
         return (step - _STEPS[-1]) * _per_step(needs) <= spare / 4 and held <= (flags.pool or held)
 
     step = flags.step or _first(_STEPS, step_fits)
-    short = min(_SHORT_CONTEXT, flags.context or needs.max_context)
+    short = min(_SMALL_REQUEST, flags.context or needs.max_context)
     each = needs.sequence + needs.cache(short, 0) - needs.fixed // 2  # The other half is shared.
     concurrency = flags.concurrency or _first(
         _CONCURRENCIES,

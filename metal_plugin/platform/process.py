@@ -4,6 +4,7 @@ import functools
 import logging
 import multiprocessing
 import os
+import signal
 import threading
 import time
 
@@ -28,6 +29,18 @@ def prepare_process() -> None:
         logging.getLogger(name).addFilter(lambda record, text=text: text not in str(record.msg))  # type: ignore[misc]
     if multiprocessing.current_process().name.startswith("EngineCore"):
         threading.Thread(target=_exit_with_parent, name="parent watch", daemon=True).start()
+
+
+def interrupt_start_up() -> None:
+    """Let Ctrl-C end the server while the model loads.
+
+    asyncio replaces Python's own handler with one that waits for the event loop, which
+    is blocked until the engine is ready. vLLM installs another once it serves.
+    """
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(
+            signal.SIGINT, lambda number, frame: signal.default_int_handler(number, frame)
+        )
 
 
 def _without_device(record: logging.LogRecord) -> bool:

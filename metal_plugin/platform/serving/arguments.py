@@ -9,6 +9,7 @@ import yaml
 from vllm.logger import configure_logging_from_args
 
 from metal_plugin.log import logger
+from metal_plugin.platform.process import interrupt_start_up
 from metal_plugin.platform.serving.network import LOOPBACK, report_host
 
 _SWITCHED_ON = {"enable-prompt-tokens-details", "enable-auto-tool-choice"}
@@ -60,6 +61,7 @@ def _complete(args: Namespace) -> None:
     from metal_plugin.platform.serving.reminders import keep_reminders_in_place
 
     configure_logging_from_args(args)  # vLLM does so only after parsing
+    interrupt_start_up()
     report_host(args)
     logger.info(
         "Cached tokens in `usage`: %s (--no-enable-prompt-tokens-details turns them off). "
