@@ -26,9 +26,10 @@ files=(
 # Small open models in place of the others, and float32 where MLX has only a CPU.
 edits=(
   -e 's#, "meta-llama/Llama-3.2-1B"##'
-  -e 's#vllm/tiny-random-LlamaForCausalLM#HuggingFaceTB/SmolLM2-135M-Instruct#'
-  -e 's#vllm/llama-160m#HuggingFaceTB/SmolLM2-135M-Instruct#'
-  -e 's#kv_cache_bytes = 2_000_000#kv_cache_bytes = 5_000_000#' # 3 of its blocks
+  -e 's#vllm/tiny-random-LlamaForCausalLM#openai-community/gpt2#'
+  -e 's#"vllm/llama-160m", 2048#"distilbert/distilgpt2", 1024#'
+  -e 's#vllm/llama-160m#distilbert/distilgpt2#'
+  -e 's#kv_cache_bytes = 2_000_000#kv_cache_bytes = 8_000_000#' # 3 of its blocks
 )
 if [[ $(uname -s) != Darwin ]]; then
   edits+=(-e 's#"half"#"float"#')

@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -38,9 +39,7 @@ def interrupt_start_up() -> None:
     is blocked until the engine is ready. vLLM installs another once it serves.
     """
     if threading.current_thread() is threading.main_thread():
-        signal.signal(
-            signal.SIGINT, lambda number, frame: signal.default_int_handler(number, frame)
-        )
+        signal.signal(signal.SIGINT, lambda number, frame: sys.exit(128 + number))
 
 
 def _without_device(record: logging.LogRecord) -> bool:

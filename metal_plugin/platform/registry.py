@@ -61,8 +61,15 @@ class ConfigParser(vllm_configs.HFConfigParser):
             )
         try:
             _, config = super().parse(model, trust_remote_code, revision, code_revision, **kwargs)
-            if not isinstance(config.get_text_config(), PreTrainedConfig):
+            text = config.get_text_config()
+            if not isinstance(text, PreTrainedConfig):
                 raise TypeError("it takes this model_type for one with no text model")
+            if (
+                text is not config
+                and saved.get("vocab_size", text.vocab_size) != text.vocab_size
+                and "text_config" not in saved
+            ):
+                raise TypeError("it puts its defaults in place of the text model's settings")
         except Exception as error:  # transformers has its own exception types for bad fields.
             # Serving needs none of that code, but whoever asked to run it should hear it failed.
             remote = trust_remote_code and "AutoConfig" in saved.get("auto_map", {})
