@@ -5,6 +5,7 @@ Run from the repository's root: python -m benchmarks.startup
 
 import functools
 import importlib
+import inspect
 import sys
 import time
 from collections import Counter
@@ -28,7 +29,7 @@ def timed(owner, name, part, sign=1):
         finally:
             seconds[part] += sign * (time.perf_counter() - started)
 
-    setattr(owner, name, call)
+    setattr(owner, name, staticmethod(call) if inspect.ismethod(function) else call)
 
 
 def main():

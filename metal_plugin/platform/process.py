@@ -5,7 +5,6 @@ import logging
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 
@@ -36,10 +35,11 @@ def interrupt_start_up() -> None:
     """Let Ctrl-C end the server while the model loads.
 
     asyncio replaces Python's own handler with one that waits for the event loop, which
-    is blocked until the engine is ready. vLLM installs another once it serves.
+    is blocked until the engine is ready. vLLM installs another once it serves. Until then
+    there is nothing to finish, and the engine ends with its parent.
     """
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGINT, lambda number, frame: sys.exit(128 + number))
+        signal.signal(signal.SIGINT, lambda number, frame: os._exit(128 + number))
 
 
 def _without_device(record: logging.LogRecord) -> bool:

@@ -1,4 +1,4 @@
-"""ASGI middleware: MLX's memory on /metrics, and a failing exit status if the engine dies."""
+"""ASGI middleware: MLX's memory on /metrics, and a server that ends when its engine does."""
 
 import asyncio
 import atexit
@@ -26,9 +26,13 @@ class Vitals:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         engine = getattr(scope["app"].state, "engine_client", None)
+        server = getattr(scope["app"].state, "server", None)
 
         async def receive_lifespan() -> Message:
             message = await receive()
+            if server is not None:
+                # vLLM stops the engine first, so a stream that is still open would never end.
+                server.config.timeout_graceful_shutdown = 1
             if message["type"] == "lifespan.shutdown" and _died(engine):
                 # vLLM would exit with 0, and a supervisor would leave the server down.
                 atexit.register(os._exit, 1)
@@ -40,7 +44,11 @@ class Vitals:
             if self._reading is None or self._reading.done():
                 self._reading = asyncio.create_task(_read_memory(engine))
             await asyncio.wait([self._reading], timeout=_WAIT_SECONDS)
-        await self.app(scope, receive, send)
+        try:
+            await self.app(scope, receive, send)
+        except asyncio.CancelledError:
+            if server is None or not server.should_exit:
+                raise
 
 
 async def _read_memory(engine: Any) -> None:
