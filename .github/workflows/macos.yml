@@ -28,3 +28,16 @@ jobs:
         run: scripts/test.sh tests/test_serve.py
       - name: The torch shim
         run: scripts/test.sh tests/test_shim_torch.py
+      - name: The benchmark, whose GPU is virtual here and slower than a real Mac's
+        shell: bash # which sets pipefail
+        env:
+          VLLM_NO_USAGE_STATS: "1"
+          VLLM_HOST_IP: 127.0.0.1
+        run: >-
+          .venv/bin/metal-plugin bench HuggingFaceTB/SmolLM2-135M-Instruct
+          --rounds 3 --context 4096 --output bench-results | tee -a "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: bench
+          path: bench-results
+          if-no-files-found: error

@@ -3,6 +3,8 @@
 import argparse
 import sys
 
+from metal_plugin.cli import bench
+
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="metal-plugin", description="Tools for vLLM on a Mac.")
@@ -15,7 +17,17 @@ def main(arguments: list[str] | None = None) -> None:
         "--mac", type=_gigabytes, metavar="SIZE", help="plan for a Mac of, say, 16GB"
     )
     doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
-    options = parser.parse_args(arguments)
+    bench.add_arguments(
+        commands.add_parser(
+            "bench", help="time a model against mlx-lm and other servers", allow_abbrev=False
+        )
+    )
+    arguments = sys.argv[1:] if arguments is None else arguments
+    options, others = parser.parse_known_args(arguments)
+    if options.command == "bench":
+        sys.exit(bench.run(options, others, arguments))
+    if others:
+        doctor.error(f"unrecognized arguments: {' '.join(others)}")
     if options.mac and not options.model:
         doctor.error("--mac needs a model to plan for")
 

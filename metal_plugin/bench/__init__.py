@@ -1,0 +1,1 @@
+"""Our speed beside mlx-lm's and other servers'. `rounds.run_bench` is the entry."""
