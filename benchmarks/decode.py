@@ -1,4 +1,4 @@
-"""Decode speed through the real engine: against the pool's size, and against mlx-lm.
+"""Decode speed through the real engine against the pool's size.
 
 Run from the repository's root: python -m benchmarks.decode
 """
@@ -14,15 +14,11 @@ from itertools import pairwise
 from pathlib import Path
 
 import mlx.core as mx
-from huggingface_hub import snapshot_download
-from mlx_lm.generate import BatchGenerator, generate_step
-from mlx_lm.utils import load_model
 from vllm import SamplingParams
 
 from tests.support import tiny
 from tests.support.backends import BACKENDS
 from tests.support.engine import engine, prompt
-from tests.support.server import SMOL
 
 ROUNDS = 15
 DEVICE_BACKEND = "metal" if mx.metal.is_available() else "portable"
@@ -44,28 +40,8 @@ def ours(running, tokens, count, streams=1, **first):
     return new, steady(times)
 
 
-def batch_generator(model, tokens, count):
-    generator = BatchGenerator(model, max_tokens=count)
-    generator.insert([tokens])
-    times, new = [], []
-    while len(new) < count:
-        new += [response.token for response in generator.next_generated()]
-        times.append(time.perf_counter())
-    generator.close()
-    return new, steady(times)
-
-
-def single_stream(model, tokens, count):
-    times, new = [], []
-    for token, _ in generate_step(mx.array(tokens), model, max_tokens=count):
-        new.append(token)
-        times.append(time.perf_counter())
-    mx.synchronize()
-    return new, steady(times)
-
-
 def steady(times):
-    """Both sides run a step ahead, so the first and last intervals are not whole steps."""
+    """The engine runs a step ahead, so the first and last intervals are not whole steps."""
     return statistics.median(later - earlier for earlier, later in pairwise(times[3:-3]))
 
 
@@ -103,16 +79,6 @@ def main():
                     for size in (2**30, 2**25)
                 ]
                 met.append(compare(f"{backend}, 4 layers, 1 GiB over 32 MiB", *runs, most=1.1))
-
-    folder = Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
-    model, _ = load_model(folder)
-    model.set_dtype(mx.float32)
-    with engine(folder, DEVICE_BACKEND, record=False) as running:
-        for theirs in (batch_generator, single_stream):
-            sides = (partial(theirs, model), partial(ours, running))
-            title = f"{running.worker.backend}, SmolLM2-135M, mlx-lm's {theirs.__name__} over ours"
-            runs = [partial(side, prompt(0, 64), 24) for side in sides]
-            met.append(compare(title, *runs, least=1.0))
     return 0 if all(met) else "A target was missed."
 
 

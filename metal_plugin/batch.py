@@ -40,6 +40,7 @@ class Batch:
     positions_np: np.ndarray
     logit_rows: np.ndarray  # the rows that need logits, ascending
     embeds: Embeds | None
+    only_decodes: bool  # one row each, and no span reads what another writes
 
     @classmethod
     def pack(
@@ -48,26 +49,32 @@ class Batch:
         tokens: mx.array,
         num_logits: Sequence[int],
         embeds: Embeds | None = None,
+        has_new: bool = True,
     ) -> "Batch":
-        """`num_logits` says for how many of each span's last rows logits are wanted."""
-        lengths = np.array([span.length for span in spans])
-        cu_rows = cumulative(lengths)
-        positions = ranges(np.array([span.position for span in spans]), lengths)
-        wanted = np.array(num_logits)
-        logit_rows = ranges(cu_rows[1:] - wanted, wanted)
-        return cls(
-            spans, cu_rows, tokens[:, None], mx.array(positions), positions, logit_rows, embeds
-        )
+        """`num_logits` says for how many of each span's last rows logits are wanted.
+
+        Only a sequence that is new in this step can hit blocks that another fills in it.
+        """
+        positions = np.array([span.position for span in spans], np.int32)
+        if one_each := tokens.size == len(spans):
+            cu_rows = np.arange(len(spans) + 1, dtype=np.int32)
+            logit_rows = np.array(num_logits).nonzero()[0]
+        else:
+            lengths, wanted = np.array([span.length for span in spans]), np.array(num_logits)
+            cu_rows, positions = cumulative(lengths), ranges(positions, lengths)
+            logit_rows = ranges(cu_rows[1:] - wanted, wanted)
+        arrays = (tokens[:, None], mx.array(positions), positions, logit_rows)
+        return cls(spans, cu_rows, *arrays, embeds, one_each and not has_new)
 
 
 def cumulative(counts: np.ndarray) -> np.ndarray:
     """[2, 3] gives [0, 2, 5]."""
     sums = np.zeros(len(counts) + 1, np.int32)
-    np.cumsum(counts, out=sums[1:])
+    np.add.accumulate(counts, out=sums[1:])
     return sums
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The ranges of `counts[i]` integers from `starts[i]`, end to end."""
     sums = cumulative(counts)
-    return (np.repeat(starts - sums[:-1], counts) + np.arange(sums[-1])).astype(np.int32)
+    return ((starts - sums[:-1]).repeat(counts) + np.arange(sums[-1])).astype(np.int32)

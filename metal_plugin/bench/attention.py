@@ -14,8 +14,8 @@ from metal_plugin.batch import Batch, Span
 from metal_plugin.bench.figures import spread
 from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.kernels.addresses import Addresses
+from metal_plugin.kernels.attention import shaders_attend
 from metal_plugin.kernels.interface import PageFormat, Scoring
-from metal_plugin.kernels.paged import shaders_attend
 from metal_plugin.kernels.storage import make_storage
 
 Launch = Callable[[mx.array], mx.array]

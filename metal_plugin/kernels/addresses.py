@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
 
-from metal_plugin.batch import Batch, cumulative
+from metal_plugin.batch import Batch
 
 Plan = TypeVar("Plan")
 
@@ -23,7 +24,7 @@ class Addresses:
 
     @cached_property
     def table_starts(self) -> np.ndarray:
-        return cumulative(np.array([len(table) for table in self.tables]))
+        return np.array([0, *accumulate(map(len, self.tables))])
 
     @cached_property
     def flat_tables_np(self) -> np.ndarray:
@@ -38,7 +39,8 @@ class Addresses:
         cu_rows, positions = self.batch.cu_rows, self.batch.positions_np
         if span is not None:
             return self.slots_of(span, positions[cu_rows[span] : cu_rows[span + 1]])
-        return self.slots_of(np.repeat(np.arange(len(self.tables)), np.diff(cu_rows)), positions)
+        spans = np.arange(len(self.tables))
+        return self.slots_of(spans.repeat(cu_rows[1:] - cu_rows[:-1]), positions)
 
     def slots_of(self, spans: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
         columns, offsets = np.divmod(positions, self.block_size)
@@ -51,6 +53,19 @@ class Addresses:
         if key not in self._plans:
             self._plans[key] = build(self, *arguments)
         return self._plans[key]
+
+
+class Moves:
+    """For each of some sequences, the block that its recurrent state comes from and goes to."""
+
+    def __init__(self, before: list[int], after: list[int]) -> None:
+        """A state from a negative id is zeros, and one that goes to a negative id is dropped."""
+        self.before, self.after = before, after
+        self.any_read, self.any_written = max(before) >= 0, max(after) >= 0
+
+    @cached_property
+    def pairs(self) -> mx.array:
+        return metadata(np.array([self.before, self.after]).T)
 
 
 def metadata(values: np.ndarray) -> mx.array:

@@ -6,6 +6,8 @@
 // once for all of them. Its SPLITS SIMD groups divide the head's dimensions.
 //
 // queries  [tokens, KV_HEADS * GROUP, QUERY_SIZE], of any float type
+// keys, values  [tokens, KV_HEADS, size], read if WRITES. Each job then has one token,
+//          which is not in its page yet, and which the job with its position stores.
 // tables   the step's block tables, end to end
 // jobs     [jobs, 8], the fields named below
 // scoring  (scale, soft cap)
@@ -55,6 +57,18 @@ const int begin =
     WINDOW > 0 ? max(job_begin, first_position + first_row / GROUP - WINDOW + 1) : job_begin;
 const int end = min(job_end, first_position + min(first_row + ROWS - 1, last_row) / GROUP + 1);
 
+// Nothing reads this slot back in this launch: the loop takes the new token from the inputs.
+const long fresh = long(first_token) * KV_HEADS + kv_head;
+const device T* fresh_key = keys + fresh * QUERY_SIZE;
+const device T* fresh_value = values + fresh * OUTPUT_SIZE;
+if (WRITES && first_row == 0 && first_position < job_end) {
+  device T* row = row_of<T, PAGE_WORDS, BLOCK, WIDTH>(
+      slab, tables[table + first_position / BLOCK], kv_head, first_position % BLOCK);
+  for (int dim = 32 * split + lane; dim < WIDTH; dim += 32 * SPLITS) {
+    row[dim] = dim < VALUE_AT ? fresh_key[dim] : fresh_value[dim - VALUE_AT];
+  }
+}
+
 // Load the queries, transposed. A dot product may take its dimensions in any order, so they
 // follow the order in which the keys' vectors fill the fragments. Spare rows repeat the last.
 float2 query[FRAGMENTS][KEY_CHUNKS][2];
@@ -92,19 +106,24 @@ UNROLL for (int f = 0; f < FRAGMENTS; f++) {
 for (int tile = begin; tile < end; tile += KEYS) {
   // Score: this SIMD group's dimensions of every key against every row. Lanes past
   // the end repeat the last key, since an unused slot may hold NaN.
-  const device T* rows[KEY_FRAGMENTS];
+  const device T* value_rows[KEY_FRAGMENTS];
   UNROLL for (int k = 0; k < KEY_FRAGMENTS; k++) {
     if (tile + 8 * k < end) {
       const int position = min(tile + 8 * k + lane_row, end - 1);
-      rows[k] = row_of<T, PAGE_WORDS, BLOCK, WIDTH>(
+      const device T* key_row = row_of<T, PAGE_WORDS, BLOCK, WIDTH>(
           slab, tables[table + position / BLOCK], kv_head, position % BLOCK);
+      value_rows[k] = key_row + VALUE_AT;
+      if (WRITES && position == first_position) {
+        key_row = fresh_key;
+        value_rows[k] = fresh_value;
+      }
       float2 score[FRAGMENTS];
       UNROLL for (int f = 0; f < FRAGMENTS; f++) {
         score[f] = float2(0.0f);
       }
       UNROLL for (int c = 0; c < KEY_CHUNKS; c++) {
         const float4 key =
-            load_four<T, QUERY_SIZE>(rows[k], (split * KEY_CHUNKS + c) * 16 + 2 * lane_column);
+            load_four<T, QUERY_SIZE>(key_row, (split * KEY_CHUNKS + c) * 16 + 2 * lane_column);
         UNROLL for (int f = 0; f < FRAGMENTS; f++) {
           score[f] = multiply_add(float2(key.x, key.y), query[f][c][0], score[f]);
           score[f] = multiply_add(float2(key.z, key.w), query[f][c][1], score[f]);
@@ -166,7 +185,7 @@ for (int tile = begin; tile < end; tile += KEYS) {
     if (tile + 8 * k < end) {
       UNROLL for (int c = 0; c < VALUE_CHUNKS; c++) {
         const float4 value = load_four<T, OUTPUT_SIZE>(
-            rows[k] + VALUE_AT, (split * VALUE_CHUNKS + c) * 16 + 2 * lane_column);
+            value_rows[k], (split * VALUE_CHUNKS + c) * 16 + 2 * lane_column);
         UNROLL for (int f = 0; f < FRAGMENTS; f++) {
           output[f][c][0] = multiply_add(share[f][k], float2(value.x, value.y), output[f][c][0]);
           output[f][c][1] = multiply_add(share[f][k], float2(value.z, value.w), output[f][c][1]);

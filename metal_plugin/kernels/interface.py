@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import mlx.core as mx
-import numpy as np
 
-from metal_plugin.kernels.addresses import Addresses
+from metal_plugin.kernels.addresses import Addresses, Moves
 
 STATE_ALIGNMENT = 16  # bytes, of each array within a state page
 
 
-@dataclass(frozen=True)
-class PageFormat:
+class PageFormat(NamedTuple):
     """What an attention layer stores for each token."""
 
     num_heads: int
@@ -27,12 +25,22 @@ class PageFormat:
         return self.num_heads * (self.key_size + self.value_size) * self.dtype.size
 
 
+class DeltaRule(NamedTuple):
+    """Says that only mlx-lm's gated delta rule uses a state of [heads, value size, key size]."""
+
+    array: int  # which of the layer's
+    key_heads: int
+    gates: int  # of a head: 1, or one for each dimension of the key
+    dtypes: tuple[mx.Dtype, ...]  # of the queries, keys, values, gates and betas
+
+
 @dataclass(frozen=True)
 class StateFormat:
     """The arrays that a recurrent layer stores for each sequence, without the batch axis."""
 
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[mx.Dtype, ...]
+    delta: DeltaRule | None = None
 
     @property
     def offsets(self) -> list[int]:
@@ -58,6 +66,9 @@ class Scoring(NamedTuple):
         return max(0, position - self.window + 1) if self.window else 0
 
 
+Unwritten = tuple[mx.array, mx.array]  # keys and values
+
+
 class Pages(Protocol):
     """One attention layer's pages. Arrays are [rows, heads, 1, size] unless said otherwise."""
 
@@ -71,18 +82,25 @@ class Pages(Protocol):
         """One sequence's keys and values at some positions, as [1, heads, positions, size]."""
 
     def attend(
-        self, queries: mx.array, at: Addresses, scoring: Scoring, sinks: mx.array | None
+        self,
+        queries: mx.array,
+        at: Addresses,
+        scoring: Scoring,
+        sinks: mx.array | None,
+        unwritten: Unwritten | None = None,
     ) -> mx.array:
-        """Attention for every row of the step, whose own keys must have been written."""
+        """Attention for every row of the step. It also writes their keys, if given them."""
 
 
 class States(Protocol):
     """One recurrent layer's pages. Arrays are [sequences, *shape]."""
 
-    def read(self, blocks: np.ndarray) -> list[mx.array]:
-        """A negative block id gives zeros."""
+    def read(self, moves: Moves, array: int) -> mx.array: ...
 
-    def write(self, blocks: np.ndarray, arrays: Sequence[mx.array]) -> None: ...
+    def write(self, moves: Moves, array: int, state: mx.array) -> None: ...
+
+    def delta_rule(self, moves: Moves, inputs: Sequence[mx.array]) -> mx.array:
+        """Read, update and write that rule's array. Takes and gives what mlx-lm's rule does."""
 
 
 class Storage(Protocol):

@@ -1,6 +1,7 @@
 """Divides a step's attention into the jobs that attend.metal runs."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -29,32 +30,46 @@ def count_decodes(at: Addresses) -> int:
     return sum(span.length <= MAX_DECODE_TOKENS for span in at.batch.spans)
 
 
-def decode_jobs(at: Addresses, window: int) -> Jobs:
+def decode_jobs(at: Addresses, window: int, num_heads: int) -> Jobs:
     """One job for each partition of each decode's visible keys."""
-    cu_rows = at.batch.cu_rows[: at.plan(count_decodes) + 1]
-    rows, lengths = cu_rows[:-1], np.diff(cu_rows)
-    positions = at.batch.positions_np[rows]
-    first = (np.maximum(positions - window + 1, 0) if window else 0 * positions) // PARTITION
-    counts = (positions + lengths - 1) // PARTITION - first + 1
-
-    span = np.repeat(np.arange(len(rows)), counts)
-    partition = ranges(first, counts)
-    outputs = cumulative(lengths[span])
-    table = _table(
-        rows[span],
-        lengths[span],
-        positions[span],
-        at.table_starts[span],
-        partition * PARTITION,
-        (partition + 1) * PARTITION,
-        outputs[:-1],
-        partition == first[span],
+    size = PARTITION if num_heads > 1 else PARTITION // 2  # Each KV head has its threadgroups.
+    extents = tuple(
+        (
+            len(table),
+            length,
+            max(position - window + 1, 0) // size if window else 0,
+            (position + length - 1) // size,
+        )
+        for (position, length, _, _), table in zip(at.batch.spans, at.tables, strict=True)
+        if length <= MAX_DECODE_TOKENS
     )
+    table, rows, rest = _partitioned(extents, size)
+    table[2::8] = at.batch.positions_np[rows]
+    return Jobs(mx.array(table), *rest)
+
+
+@functools.lru_cache(maxsize=8)  # From one step to the next, only the positions usually change.
+def _partitioned(
+    extents: tuple[tuple[int, ...], ...], size: int
+) -> tuple[np.ndarray, np.ndarray, tuple[Any, ...]]:
+    """The table without positions, each job's first row, and the other fields of `Jobs`."""
+    table_lengths, lengths, first, last = np.array(extents).T
+    cu_rows, counts = cumulative(lengths), last - first + 1
+    span = np.arange(len(counts)).repeat(counts)
+    partition, rows, outputs = ranges(first, counts), cu_rows[span], cumulative(lengths[span])
+    columns: tuple[np.ndarray, ...] = (
+        rows,
+        lengths[span],
+        0 * rows,
+        cumulative(table_lengths)[span],
+    )
+    columns += (partition * size, (partition + 1) * size, outputs[:-1], partition == first[span])
     parts = None
-    if len(span) > len(rows):
+    if len(span) > len(counts):
         first_outputs = ranges(outputs[cumulative(counts)[:-1]], lengths)
-        parts = _table(first_outputs, np.repeat(lengths, lengths), np.repeat(counts, lengths))
-    return Jobs(table, len(span), int(lengths[-1]), int(cu_rows[-1]), int(outputs[-1]), parts)
+        parts = _table(first_outputs, lengths.repeat(lengths), counts.repeat(lengths))
+    rest = (len(span), int(lengths[-1]), int(cu_rows[-1]), int(outputs[-1]), parts)
+    return np.array(columns, np.int32).T.ravel(), rows, rest
 
 
 def prefill_jobs(at: Addresses) -> Jobs:

@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from metal_plugin.batch import Batch, Span
 from metal_plugin.kernels.addresses import Addresses
-from metal_plugin.kernels.interface import PageFormat, Pages, Scoring
+from metal_plugin.kernels.interface import PageFormat, Pages, Scoring, Unwritten
 from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS
 
 MAX_MULTIPLIES = 2**38  # about a quarter of a second on the slowest Apple GPU
@@ -20,11 +20,18 @@ _SCORE_COPIES = 6  # float32: scores, masked scores and shares, of two pieces
 
 
 def attend_in_pieces(
-    pages: Pages, queries: mx.array, at: Addresses, scoring: Scoring, sinks: mx.array | None
+    pages: Pages,
+    queries: mx.array,
+    at: Addresses,
+    scoring: Scoring,
+    sinks: mx.array | None,
+    unwritten: Unwritten | None = None,
 ) -> mx.array:
-    pieces = at.plan(_pieces, _max_pairs(pages.layout, scoring, pages.holds_scores), scoring.window)
+    pieces = at.plan(_pieces, pages.layout, scoring, pages.holds_scores)
     if not pieces:
-        return pages.attend(queries, at, scoring, sinks)
+        return pages.attend(queries, at, scoring, sinks, unwritten)
+    if unwritten:
+        pages.write(*unwritten, at, None)
     outputs: list[mx.array] = []
     for row, piece in pieces:
         own = queries[row : row + len(piece.batch.positions_np)]
@@ -49,11 +56,16 @@ def _max_pairs(layout: PageFormat, scoring: Scoring, holds_scores: bool) -> int:
     return (limit if fused else min(limit, MAX_SCORES)) // scoring.num_heads
 
 
-def _pieces(at: Addresses, max_pairs: int, window: int) -> list[tuple[int, Addresses]]:
-    """Runs of rows with at most `max_pairs` queries times keys, each with its first row.
+def _pieces(
+    at: Addresses, layout: PageFormat, scoring: Scoring, holds_scores: bool
+) -> list[tuple[int, Addresses]]:
+    """Runs of rows with a bounded number of queries times keys, each with its first row.
 
     Empty if the whole step is within that.
     """
+    max_pairs, window = _max_pairs(layout, scoring, holds_scores), scoring.window
+    if at.batch.only_decodes and sum(span.position + 1 for span in at.batch.spans) <= max_pairs:
+        return []
     runs: list[list[Span]] = [[]]
     room = max_pairs
     for span, table in zip(at.batch.spans, at.tables, strict=True):

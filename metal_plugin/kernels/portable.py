@@ -12,7 +12,8 @@ import mlx.core as mx
 import numpy as np
 
 from metal_plugin.kernels.addresses import Addresses
-from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat
+from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat, Unwritten
+from metal_plugin.kernels.portable_states import PortableStates, Stored
 
 
 class PortablePages:
@@ -42,8 +43,15 @@ class PortablePages:
         return self.arrays[0][rows], self.arrays[1][rows]
 
     def attend(
-        self, queries: mx.array, at: Addresses, scoring: Scoring, sinks: mx.array | None
+        self,
+        queries: mx.array,
+        at: Addresses,
+        scoring: Scoring,
+        sinks: mx.array | None,
+        unwritten: Unwritten | None = None,
     ) -> mx.array:
+        if unwritten:
+            self.write(*unwritten, at, None)
         outputs = []
         self._reads.clear()
         for run in at.plan(_runs, self._heads, scoring.window):
@@ -72,35 +80,38 @@ class _Run(NamedTuple):
     num_rows: int
     is_prefill: bool
     stored: mx.array  # [spans, heads, keys], rows of the arrays
-    mask: mx.array | None  # [spans, 1, queries, keys]
+    mask: mx.array | None  # broadcasts to [spans, heads, queries, keys]
 
 
 def _runs(at: Addresses, num_heads: int, window: int) -> list[_Run]:
     spans = at.batch.spans
-    firsts = np.array([span.position for span in spans])
-    stops = firsts + np.diff(at.batch.cu_rows)
-    starts = np.maximum(firsts - window + 1, 0) if window else 0 * firsts
+    extents = [
+        (index, max(position - window + 1, 0) if window else 0, position + length)
+        for index, (position, length, _, _) in enumerate(spans)
+    ]
 
-    def kind(index: int) -> int:
+    def kind(extent: tuple[int, int, int]) -> int:
         # Decodes share a call if padding them at most doubles the work.
-        return (
-            int(stops[index] - starts[index]).bit_length() if spans[index].length == 1 else ~index
-        )
+        index, start, stop = extent
+        return (stop - start).bit_length() if spans[index].length == 1 else ~index
 
     runs = []
-    for _, group in itertools.groupby(range(len(spans)), kind):
-        members = np.array(list(group))
-        length = spans[members[0]].length
-        start, stop = starts[members, None], stops[members, None]
-        keys = start + np.arange((stop - start).max())
+    for _, group in itertools.groupby(extents, kind):
+        members = list(group)
+        first, counts = members[0][0], {stop - start for _, start, stop in members}
+        length = spans[first].length
+        indices, start, stop = np.array(members).T[..., None]
+        keys = start + np.arange(max(counts))
         # Padding repeats a real key: any other slot may hold NaN, which no mask removes.
-        stored = _rows(at.slots_of(members[:, None], np.minimum(keys, stop - 1)), num_heads)
+        stored = _rows(at.slots_of(indices, np.minimum(keys, stop - 1)), num_heads)
         mask = None
-        if length > 1 or (keys >= stop).any():
-            own = mx.array(firsts[members, None] + np.arange(length))[:, None, :, None]
-            seen = mx.array(keys)[:, None, None, :]
+        if length > 1:
+            own = mx.arange(spans[first].position, members[0][2])[:, None]
+            seen = mx.array(keys)
             mask = (seen <= own) & (seen > own - window) if window else seen <= own
-        row = int(at.batch.cu_rows[members[0]])
+        elif len(counts) > 1:
+            mask = mx.array((keys < stop)[:, None, None])
+        row = at.batch.cu_rows.item(first)
         runs.append(_Run(row, length * len(members), length > 1, stored, mask))
     return runs
 
@@ -137,35 +148,11 @@ def _attention(
     return (shares @ values[:, :, None]).flatten(1, 2)
 
 
-class PortableStates:
-    """Immutable arrays by block id, in a dictionary that overlaid layers share."""
-
-    def __init__(
-        self, stored: dict[int, list[mx.array]], unsubmitted: list[mx.array], layout: StateFormat
-    ) -> None:
-        self._stored, self._unsubmitted = stored, unsubmitted
-        self._zeros = [
-            mx.zeros((1, *shape), dtype)
-            for shape, dtype in zip(layout.shapes, layout.dtypes, strict=True)
-        ]
-
-    def read(self, blocks: np.ndarray) -> list[mx.array]:
-        states = [self._zeros if block < 0 else self._stored[block] for block in blocks.tolist()]
-        return [mx.concatenate(list(arrays)) for arrays in zip(*states, strict=True)]
-
-    def write(self, blocks: np.ndarray, arrays: Sequence[mx.array]) -> None:
-        for index, block in enumerate(blocks.tolist()):
-            # A gather, since a slice would keep the whole batch's states alive.
-            own = mx.array([index])
-            self._stored[block] = [array[own] for array in arrays]
-            self._unsubmitted += self._stored[block]
-
-
 class PortableStorage:
     def __init__(self, num_blocks: int) -> None:
         self._num_blocks = num_blocks
         self._pages: list[PortablePages] = []
-        self._states: dict[int, dict[int, list[mx.array]]] = {}
+        self._states: dict[tuple[int, int], Stored] = {}
         self._unsubmitted: list[mx.array] = []
         self._reads: list[mx.array] = []
         self._submitted: list[Any] = []
@@ -177,7 +164,8 @@ class PortableStorage:
         return self._pages[-1]
 
     def states(self, slab: int, page_bytes: int, layout: StateFormat) -> PortableStates:
-        return PortableStates(self._states.setdefault(slab, {}), self._unsubmitted, layout)
+        stored = [self._states.setdefault((slab, i), {}) for i in range(len(layout.shapes))]
+        return PortableStates(stored, self._unsubmitted, layout)
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
         sources, targets = np.array(pairs, np.int32).T
@@ -191,7 +179,8 @@ class PortableStorage:
         for array, rows, content in copies:
             array[rows] = content
         for stored in self._states.values():
-            stored.update({new: stored[old] for old, new in pairs if old in stored})
+            stored.update({new: stored[old].alone() for old, new in pairs if old in stored})
+            self._unsubmitted += [stored[new].batch for _, new in pairs if new in stored]
 
     def submit(self, *results: mx.array) -> mx.array:
         # In two parts, so that the next step need not wait for this one's output head.

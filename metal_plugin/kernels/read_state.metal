@@ -1,6 +1,6 @@
 // Copies one array of recurrent state out of each sequence's page.
 //
-// blocks  [sequences]. A negative id stands for a new sequence, whose state is zeros.
+// moves   [sequences, 2]. The first is the block, or negative for a state of zeros.
 // state   [sequences, SIZE], output. In a page it starts AT_WORD words in.
 // grid    (SIZE, sequences)
 
@@ -10,7 +10,7 @@ if (index == 0 && sequence == 0) {
   next_fence[0] = fence[0];
 }
 
-const int block = blocks[sequence];
+const int block = moves[2 * sequence];
 T value = T(0.0f);
 if (block >= 0) {
   value = ((const device T*)(page_of<PAGE_WORDS>(slab, block) + AT_WORD))[index];

@@ -8,15 +8,15 @@ import numpy as np
 
 from metal_plugin.backend import Backend
 from metal_plugin.batch import Batch, Span
-from metal_plugin.kernels.addresses import Addresses
-from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat, Storage
+from metal_plugin.kernels.addresses import Addresses, Moves
+from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat, Storage, Unwritten
 from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS, PARTITION
 from metal_plugin.kernels.storage import make_storage
 
 # Of the largest value. In float32, the newest chips multiply matrices with 10-bit mantissas.
 _TOLERANCE = 0.03
 # (position, length) of each step's spans. Between them they launch each variant of each kernel:
-# one row and several, one partition and two, and a prefill.
+# one row and several, one partition and more, and a prefill.
 _STEPS = (
     [(0, 1)],
     [(1, MAX_DECODE_TOKENS)],
@@ -44,22 +44,21 @@ def check_pages(
         pages = storage.pages(0, page_bytes or layout.token_bytes * block_size, layout, block_size)
         table = np.arange(columns, 0, -1, dtype=np.int32)
 
-        def write(runs: list[tuple[int, int]]) -> Addresses:
+        def step(runs: list[tuple[int, int]]) -> tuple[Addresses, Unwritten]:
             spans = [Span(position, length, [table], 0) for position, length in runs]
             rows = sum(span.length for span in spans)
-            batch = Batch.pack(spans, mx.zeros(rows, mx.int32), [0] * len(spans))
-            at = Addresses(batch, 0, block_size)
+            batch = Batch.pack(spans, mx.zeros(rows, mx.int32), [0] * len(spans), has_new=False)
             keys = draw((rows, layout.num_heads, 1, layout.key_size), layout.dtype)
             values = draw((rows, layout.num_heads, 1, layout.value_size), layout.dtype)
-            pages.write(keys, values, at, None)
-            return at
+            return Addresses(batch, 0, block_size), (keys, values)
 
-        at = write([(0, _HISTORY)])
+        at, new = step([(0, _HISTORY)])
+        pages.write(*new, at, None)
         storage.copy([(columns, columns + 1)])
         table[0] = columns + 1
         results = []
         for runs in _STEPS:
-            at = write(runs)
+            at, new = step(runs)
             for scoring in scorings:
                 size = layout.key_size + scoring.latent * layout.value_size
                 dtype = mx.float32 if scoring.latent else layout.dtype
@@ -67,7 +66,11 @@ def check_pages(
                 sinks = draw((scoring.num_heads,), dtype) if scoring.has_sinks else None
                 # Scores of about unit size, which 16-bit rounding leaves comparable.
                 queries = queries / (scoring.scale * size**0.5)
-                results.append(pages.attend(queries, at, scoring, sinks))
+                results.append(pages.attend(queries, at, scoring, sinks, new))
+                if at.batch.only_decodes:  # and the variant that does not write
+                    results.append(pages.attend(queries, at, scoring, sinks))
+            if not scorings:
+                pages.write(*new, at, None)
             # No wait between steps: a write must land before the next step's read.
             storage.submit(*results)
         return [*results, *pages.gather(at, 0, 0, _HISTORY)]
@@ -78,11 +81,23 @@ def check_pages(
 def check_states(backend: Backend, layout: StateFormat, page_bytes: int = 0) -> None:
     def run(storage: Storage, draw: Callable[..., mx.array]) -> list[mx.array]:
         states = storage.states(0, page_bytes or layout.offsets[-1], layout)
-        arrays = zip(layout.shapes, layout.dtypes, strict=True)
-        states.write(np.array([2, 1]), [draw((2, *shape), dtype) for shape, dtype in arrays])
+        arrays = range(len(layout.shapes))
+        for i in arrays:
+            states.write(Moves([-1, -1], [2, 1]), i, draw((2, *layout.shapes[i]), layout.dtypes[i]))
         storage.submit()
         storage.copy([(2, 3)])
-        return states.read(np.array([1, -1, 3]))
+        results = []
+        if rule := layout.delta:
+            heads, value_size, key_size = layout.shapes[rule.array]
+            key, gate = (rule.key_heads, key_size), (heads, rule.gates)[: 1 + (rule.gates > 1)]
+            shapes = (key, key, (heads, value_size), gate, (heads,))
+            for length, moves in ((1, Moves([1], [1])), (3, Moves([-1, 2, 1], [0, 3, -1]))):
+                inputs = [
+                    draw((len(moves.before), length, *shape), dtype) * key_size**-0.5
+                    for shape, dtype in zip(shapes, rule.dtypes, strict=True)
+                ]
+                results.append(states.delta_rule(moves, inputs))
+        return results + [states.read(Moves([1, -1, 3], [-1] * 3), i) for i in arrays]
 
     _compare(backend, 4, run, f"recurrent state {layout}")
 

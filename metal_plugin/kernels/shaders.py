@@ -1,6 +1,7 @@
 """Loads the .metal files and launches them, in order wherever they touch a slab."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,20 +11,24 @@ import mlx.core as mx
 Template = list[tuple[str, Any]]
 Compiler = Callable[..., Callable[..., list[mx.array]]]  # mx.fast.metal_kernel, or the emulator
 
+_FENCE = ((8,), mx.uint32)
 # Each file's inputs and outputs. All but `merge` also take `slab` and `fence`.
 _SIGNATURES = {
     "write": ("keys values slots", ""),
     "gather": ("tables run", "keys values"),
-    "attend": ("queries tables jobs scoring sinks", "outputs weights"),
+    "attend": ("queries keys values tables jobs scoring sinks", "outputs weights"),
     "merge": ("partials weights parts", "outputs"),
-    "read_state": ("blocks", "state"),
-    "write_state": ("blocks state", ""),
+    "read_state": ("moves", "state"),
+    "write_state": ("moves state", ""),
+    "delta": ("moves length queries keys values gates betas", "outputs"),
     "copy": ("pairs", ""),
 }
 
 
 def source(name: str) -> str:
-    return Path(__file__).with_name(f"{name}.metal").read_text(encoding="utf-8")
+    """Without comments or indentation, since MLX copies and compares the text at every launch."""
+    text = Path(__file__).with_name(f"{name}.metal").read_text(encoding="utf-8")
+    return re.sub(r"(?m)^ +|//.*", "", text)
 
 
 @functools.cache
@@ -54,6 +59,30 @@ class Slab:
         mx.eval(self.memory, self.start)
 
 
+class Launch:
+    """All of a kernel's launch but its inputs, which the layers of a step can share."""
+
+    def __init__(
+        self,
+        name: str,
+        page_words: int | None,  # of its slab, if it touches one
+        template: Template,
+        grid: tuple[int, int, int],
+        outputs: Sequence[tuple[tuple[int, ...], mx.Dtype]] = (),
+        threadgroup: tuple[int, int, int] | None = None,
+    ) -> None:
+        if page_words is not None:
+            template, outputs = [("PAGE_WORDS", page_words), *template], [_FENCE, *outputs]
+        self.name = name
+        self.options = {
+            "template": template,
+            "grid": grid,
+            "threadgroup": threadgroup or (min(grid[0], 256), 1, 1),
+            "output_shapes": [shape for shape, _ in outputs],
+            "output_dtypes": [dtype for _, dtype in outputs],
+        }
+
+
 class Launcher:
     """Owns the fence.
 
@@ -63,27 +92,12 @@ class Launcher:
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
-        self.fence = mx.zeros((8,), mx.uint32)
+        self.fence = mx.zeros(*_FENCE)
 
-    def on_slab(
-        self,
-        name: str,
-        slab: Slab,
-        inputs: Sequence[mx.array],
-        template: Template,
-        grid: tuple[int, int, int],
-        outputs: Sequence[tuple[tuple[int, ...], mx.Dtype]] = (),
-        threadgroup: tuple[int, int, int] | None = None,
-    ) -> list[mx.array]:
-        self.fence, *results = _kernel(self._compiler, name, True)(
-            inputs=[slab.start, self.fence, *inputs],
-            template=[("PAGE_WORDS", slab.page_words), *template],
-            grid=grid,
-            threadgroup=threadgroup or (min(grid[0], 256), 1, 1),
-            output_shapes=[(8,), *(shape for shape, _ in outputs)],
-            output_dtypes=[mx.uint32, *(dtype for _, dtype in outputs)],
-        )
+    def on_slab(self, slab: Slab, launch: Launch, *inputs: mx.array) -> list[mx.array]:
+        kernel = _kernel(self._compiler, launch.name, True)
+        self.fence, *results = kernel(inputs=[slab.start, self.fence, *inputs], **launch.options)
         return results
 
-    def off_slab(self, name: str, **launch: Any) -> list[mx.array]:
-        return _kernel(self._compiler, name, False)(**launch)
+    def off_slab(self, launch: Launch, *inputs: mx.array) -> list[mx.array]:
+        return _kernel(self._compiler, launch.name, False)(inputs=inputs, **launch.options)

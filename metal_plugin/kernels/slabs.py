@@ -1,46 +1,70 @@
 """Storage that the shaders update in place, in which vLLM's cache groups overlay each other."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
 
-from metal_plugin.kernels.addresses import metadata
+from metal_plugin.kernels.addresses import Moves, metadata
 from metal_plugin.kernels.interface import PageFormat, StateFormat
 from metal_plugin.kernels.paged import ShaderPages
-from metal_plugin.kernels.shaders import Compiler, Launcher, Slab, Template
+from metal_plugin.kernels.shaders import Compiler, Launch, Launcher, Slab, Template
 
 
 class ShaderStates:
     def __init__(self, launcher: Launcher, slab: Slab, layout: StateFormat) -> None:
-        self._launcher, self._slab = launcher, slab
-        self._arrays: list[tuple[tuple[int, ...], mx.Dtype, Template]] = [
-            (shape, dtype, [("T", dtype), ("SIZE", math.prod(shape)), ("AT_WORD", offset // 4)])
+        self._launcher, self._slab, self._layout = launcher, slab, layout
+        self._templates: list[Template] = [
+            [("T", dtype), ("AT_WORD", offset // 4), ("SIZE", math.prod(shape))]
             for shape, dtype, offset in zip(
                 layout.shapes, layout.dtypes, layout.offsets, strict=False
             )
         ]
 
-    def read(self, blocks: np.ndarray) -> list[mx.array]:
-        ids, count = metadata(blocks), len(blocks)
-        return [
-            self._launcher.on_slab(
-                "read_state",
-                self._slab,
-                [ids],
-                template,
-                (math.prod(shape), count, 1),
-                [((count, *shape), dtype)],
-            )[0]
-            for shape, dtype, template in self._arrays
-        ]
+    def read(self, moves: Moves, array: int) -> mx.array:
+        shape, dtype, count = (
+            self._layout.shapes[array],
+            self._layout.dtypes[array],
+            len(moves.after),
+        )
+        grid, outputs = (math.prod(shape), count, 1), [((count, *shape), dtype)]
+        launch = Launch("read_state", self._slab.page_words, self._templates[array], grid, outputs)
+        return self._launcher.on_slab(self._slab, launch, moves.pairs)[0]
 
-    def write(self, blocks: np.ndarray, arrays: Sequence[mx.array]) -> None:
-        ids = metadata(blocks)
-        for array, (shape, _, template) in zip(arrays, self._arrays, strict=True):
-            grid = (math.prod(shape), len(blocks), 1)
-            self._launcher.on_slab("write_state", self._slab, [ids, array], template, grid)
+    def write(self, moves: Moves, array: int, state: mx.array) -> None:
+        grid = (state.size // len(state), len(state), 1)
+        launch = Launch("write_state", self._slab.page_words, self._templates[array], grid)
+        self._launcher.on_slab(self._slab, launch, moves.pairs, state)
+
+    def delta_rule(self, moves: Moves, inputs: Sequence[mx.array]) -> mx.array:
+        rule, (queries, _, values, *_) = self._layout.delta, inputs
+        assert rule is not None
+        heads, value_size, key_size = self._layout.shapes[rule.array]
+        launch = Launch(
+            "delta",
+            self._slab.page_words,
+            [
+                *self._templates[rule.array][:2],
+                ("Out", queries.dtype),
+                ("HEADS", heads),
+                ("KEY_HEADS", rule.key_heads),
+                ("KEY_SIZE", key_size),
+                ("VALUE_SIZE", value_size),
+                ("GATES", rule.gates),
+            ],
+            (32, value_size, len(values) * heads),
+            [(values.shape, queries.dtype)],
+            (32, min(4, value_size), 1),
+        )
+        length = _length(values.shape[1])
+        return self._launcher.on_slab(self._slab, launch, moves.pairs, length, *inputs)[0]
+
+
+@functools.cache
+def _length(length: int) -> mx.array:
+    return mx.array([length])
 
 
 class ShaderStorage:
@@ -58,7 +82,8 @@ class ShaderStorage:
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
         ids = metadata(np.array(pairs))
         for slab in self.slabs.values():
-            self.launcher.on_slab("copy", slab, [ids], [], (slab.page_words, len(pairs), 1))
+            launch = Launch("copy", slab.page_words, [], (slab.page_words, len(pairs), 1))
+            self.launcher.on_slab(slab, launch, ids)
 
     def submit(self, *results: mx.array) -> mx.array:
         mx.async_eval(*results, self.launcher.fence)

@@ -1,8 +1,8 @@
 """Paged attention for an unmodified mlx-lm model that is called on a whole packed step.
 
-`update_and_fetch` writes the pages and returns the stand-in itself in place of keys and
-values. The model passes that to `mx.fast.scaled_dot_product_attention`, where our hook
-finds it. A model that computes on its keys instead raises, and is served another way.
+`update_and_fetch` returns the stand-in itself in place of keys and values. The model passes
+that to `mx.fast.scaled_dot_product_attention`, where our hook finds it, writes the pages and
+attends. A model that computes on its keys instead raises, and is served another way.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from metal_plugin.cache.layers import AttentionLayer
 from metal_plugin.kernels.addresses import Addresses
-from metal_plugin.kernels.interface import Pages, Scoring
+from metal_plugin.kernels.interface import Pages, Scoring, Unwritten
 from metal_plugin.kernels.pieces import attend_in_pieces
 
 
@@ -26,6 +26,7 @@ class PagedCache:
         self._layer, self._pages, self._at = layer, pages, at
         self.offset = at.batch.positions
         self.scorings: list[Scoring] = []  # how the model has attended to this
+        self._unwritten: Unwritten | None = None
 
     def make_mask(
         self, length: int, return_array: bool = False, window_size: int | None = None
@@ -35,7 +36,7 @@ class PagedCache:
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
         # A layer that shares another's keys hands back what that one fetched.
         if not isinstance(keys, PagedCache):
-            self._pages.write(keys, values, self._at, None)
+            self._unwritten = (keys, values)
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[Any, Any]:
@@ -71,7 +72,8 @@ class PagedCache:
             queries.shape[1], scale, window, soft_cap, sinks is not None, layer.latent
         )
         self.scorings.append(scoring)
-        return attend_in_pieces(self._pages, queries, self._at, scoring, sinks)
+        unwritten, self._unwritten = self._unwritten, None
+        return attend_in_pieces(self._pages, queries, self._at, scoring, sinks, unwritten)
 
 
 def _identity(at: Addresses, size: int, dtype: mx.Dtype) -> mx.array:

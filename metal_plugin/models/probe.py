@@ -13,7 +13,7 @@ from metal_plugin.backend import Backend
 from metal_plugin.batch import Batch, Embeds, Span
 from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.cache.pool import Place, Pool
-from metal_plugin.kernels.paged import shaders_attend
+from metal_plugin.kernels.attention import shaders_attend
 from metal_plugin.layers.attention import PagedCache
 from metal_plugin.log import logger
 from metal_plugin.models.seam import ServedModel, Tier

@@ -1,5 +1,6 @@
 """Runs an unmodified mlx-lm model on a packed step."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from enum import StrEnum
@@ -14,7 +15,7 @@ from metal_plugin.cache.layers import AttentionLayer
 from metal_plugin.cache.pool import Pool
 from metal_plugin.layers.attention import PagedCache, install_hook
 from metal_plugin.layers.gathered import GatheredCache
-from metal_plugin.layers.recurrent import StateCache, call_by_sequence
+from metal_plugin.layers.recurrent import StateCache, call_by_sequence, install_delta_hook
 from metal_plugin.models.plugins import plugin_hooks
 from metal_plugin.models.tracing import Trace
 
@@ -26,12 +27,19 @@ class Tier(StrEnum):
 
 def intercept(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     """Make `module(...)` run `wrapper(original, ...)`. Its weights and their names stay."""
-    base = type(module)
+    subclass = _intercepting(module.__class__)
+    vars(module)[subclass.wrapper_name] = wrapper
+    object.__setattr__(module, "__class__", subclass)
+
+
+@functools.cache
+def _intercepting(base: Any) -> Any:
+    name = f"_wrapper_{len(base.__mro__)}"  # A module can be intercepted more than once.
 
     def __call__(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(base.__call__.__get__(self), *args, **kwargs)
+        return vars(self)[name](base.__call__.__get__(self), *args, **kwargs)
 
-    object.__setattr__(module, "__class__", type(base.__name__, (base,), {"__call__": __call__}))
+    return type(base.__name__, (base,), {"__call__": __call__, "wrapper_name": name})
 
 
 class _Taps:
@@ -60,6 +68,7 @@ class ServedModel:
         self.tier = Tier.PAGED
         self._taps: list[_Taps] = []  # those of the call in progress, if it is ours
         install_hook()
+        install_delta_hook()
         for inner in module.modules():
             if replacement := plugin_hooks().metal_adapt_module(module=inner):
                 intercept(inner, _when_paged(replacement))

@@ -10,9 +10,11 @@ from unittest import mock
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import cache as mlx_caches
+from mlx_lm.models import gated_delta
 
 from metal_plugin.cache.layers import AttentionLayer, Layer, StateLayer
-from metal_plugin.kernels.interface import PageFormat, StateFormat
+from metal_plugin.kernels.interface import DeltaRule, PageFormat, StateFormat
+from metal_plugin.layers.recurrent import DELTA_RULES
 
 
 class UnsupportedModel(ValueError):
@@ -47,6 +49,7 @@ class _Uses:
     callers: list[list[tuple[nn.Module, bool]]] = field(default_factory=list)
     fetched: tuple[Any, Any] = (None, None)
     latent: bool = False
+    delta: tuple[int, tuple[mx.array, ...]] | None = None  # an entry, and that rule's inputs
 
 
 def trace_model(model: nn.Module) -> Trace:
@@ -62,7 +65,18 @@ def trace_model(model: nn.Module) -> Trace:
                 use.latent = True
         return attend(q, k, v, **options)
 
-    with mock.patch.object(mx.fast, "scaled_dot_product_attention", spy):
+    def delta_spy(*arguments: Any) -> Any:
+        inputs, state = arguments[:5], arguments[5]
+        for leaf, use in zip(leaves, uses, strict=True):
+            for entry, held in enumerate(getattr(leaf, "cache", ())):
+                if state is not None and held is state:
+                    use.delta = (entry, inputs)
+        return DELTA_RULES["gated_delta_ops"](*arguments)
+
+    with (
+        mock.patch.object(mx.fast, "scaled_dot_product_attention", spy),
+        mock.patch.dict(vars(gated_delta), dict.fromkeys(DELTA_RULES, delta_spy)),
+    ):
         model(mx.array([[1, 2, 3]]), cache=caches)
         num_logits = model(mx.array([[4]]), cache=caches).shape[-1]
 
@@ -145,7 +159,12 @@ def _describe(cache: Any, uses: _Uses) -> Layer | None:
         if not held:
             return None
         shapes = tuple(x.shape[1:] for x in held.values())
-        layout = StateFormat(shapes, tuple(x.dtype for x in held.values()))
+        rule = None
+        if uses.delta:
+            entry, inputs = uses.delta
+            gates, dtypes = inputs[3].size // inputs[4].size, tuple(x.dtype for x in inputs)
+            rule = DeltaRule(list(held).index(entry), inputs[1].shape[2], gates, dtypes)
+        layout = StateFormat(shapes, tuple(x.dtype for x in held.values()), rule)
         return StateLayer(layout, tuple(held), len(cache.cache))
     keys, values = uses.fetched
     if keys is None:

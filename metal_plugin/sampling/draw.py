@@ -30,7 +30,9 @@ def draw(logits: mx.array, settings: Sequence[Settings], positions: Sequence[int
     if len(groups) == 1:
         ((method, *_),) = groups
         return method(logits, settings, positions)
-    tokens = mx.zeros(len(settings), mx.int32)
+    # Cheaper for all the rows than copying out the greedy ones.
+    has_greedy = groups.pop((_greedy, False, False), None)
+    tokens = _greedy(logits, (), ()) if has_greedy else mx.zeros(len(settings), mx.int32)
     for (method, *_), rows in groups.items():
         index = mx.array(rows)
         chosen = ([values[row] for row in rows] for values in (settings, positions))

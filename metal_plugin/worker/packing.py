@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
+from vllm.v1.core.sched.output import SchedulerOutput
 
 from metal_plugin.batch import Batch, Embeds, Span
 from metal_plugin.worker.output import StepOutput
@@ -13,17 +14,18 @@ Scheduled = Sequence[tuple[Span, Request]]
 
 
 def pack(
-    requests: Requests, lengths: dict[str, int], latest: StepOutput | None
+    requests: Requests, step: SchedulerOutput, latest: StepOutput | None
 ) -> tuple[Batch, list[Request]]:
     """The batch, and the request of each of its spans."""
     scheduled = []
-    for turn, (request_id, length) in enumerate(lengths.items()):
+    for turn, (request_id, length) in enumerate(step.num_scheduled_tokens.items()):
         request = requests[request_id]
         scheduled.append((Span(request.num_computed, length, request.tables, turn), request))
     scheduled.sort(key=lambda pair: pair[0].length)
     samples = [span.position + span.length >= r.prefill_length for span, r in scheduled]
     spans = [span for span, _ in scheduled]
-    batch = Batch.pack(spans, _tokens(scheduled, latest), samples, _embeds(scheduled))
+    tokens, has_new = _tokens(scheduled, latest), bool(step.scheduled_new_reqs)
+    batch = Batch.pack(spans, tokens, samples, _embeds(scheduled), has_new)
     return batch, [request for _, request in scheduled]
 
 

@@ -4,7 +4,6 @@ from collections import deque
 from functools import partial
 
 import mlx.core as mx
-import numpy as np
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
@@ -34,7 +33,7 @@ class Runner:
         if not step.total_num_scheduled_tokens:
             return ModelRunnerOutput(req_ids=[])
         latest = self._unsettled[-1] if self._unsettled else None
-        batch, requests = pack(self.requests, step.num_scheduled_tokens, latest)
+        batch, requests = pack(self.requests, step, latest)
         hidden = self.model.backbone(batch, self.pool)
         if step.pending_structured_output_tokens:  # `sample` will wait for the latest step.
             self.pool.storage.submit(hidden)
@@ -44,13 +43,13 @@ class Runner:
     def sample(self, grammar: GrammarOutput | None) -> StepOutput:
         assert self._forwarded is not None
         (request_ids, batch, requests, hidden), self._forwarded = self._forwarded, None
-        spans = np.searchsorted(batch.cu_rows, batch.logit_rows, side="right") - 1
-        sampling = [requests[span] for span in spans.tolist()]
+        ends = [span.position + span.length for span in batch.spans]
+        positions = [end for end, r in zip(ends, requests, strict=True) if end >= r.prefill_length]
+        sampling = [r for end, r in zip(ends, requests, strict=True) if end >= r.prefill_length]
         rows = [request.sampling for request in sampling]
         if self.sampler.needs_history(rows):
             self._settle(keep=0)
         logits = self.model.head(hidden, batch.logit_rows)
-        positions = (batch.positions_np[batch.logit_rows] + 1).tolist()
         sampled = self.sampler.sample(logits, rows, positions, grammar)
         done = self.pool.storage.submit(sampled.tokens, *(sampled.scores or ()))
         self._score_prompts(batch, requests, hidden)
@@ -62,7 +61,7 @@ class Runner:
             self._unsettled.popleft().settle()
 
     def _score_prompts(self, batch: Batch, requests: list[Request], hidden: mx.array) -> None:
-        for span, request, row in zip(batch.spans, requests, batch.cu_rows, strict=False):
+        for span, request, row in zip(batch.spans, requests, batch.cu_rows.tolist(), strict=False):
             if scorer := request.sampling.prompt_scorer:
-                head = partial(self.model.head, hidden[int(row) :])
+                head = partial(self.model.head, hidden[row:])
                 scorer.add_chunk(span.position, span.length, head)

@@ -174,7 +174,7 @@ def test_accepts_the_valid_neighbours():
 BARRIERS = [
     (path.stem, match.start())
     for path in sorted(Path(shaders.__file__).parent.glob("*.metal"))
-    for match in re.finditer(r"\w+_barrier\(", path.read_text())
+    for match in re.finditer(r"\w+_barrier\(", shaders.source(path.stem))
 ]
 
 

@@ -5,7 +5,8 @@ import numpy as np
 import psutil
 import pytest
 
-from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat
+from metal_plugin.kernels.addresses import Moves
+from metal_plugin.kernels.interface import DeltaRule, PageFormat, Scoring, StateFormat
 from metal_plugin.kernels.jobs import PARTITION
 from metal_plugin.kernels.storage import make_storage
 from tests.support.backends import BACKENDS, SHADERS
@@ -112,17 +113,55 @@ def test_states_behave_as_an_array_of_blocks(backend):
     for count in (12, 1, 9, 2, 1):
         blocks = rng.permutation(12)[:count]
         new = [rng.integers(-99, 99, (count, *shape)) for shape in layout.shapes]
-        states.write(
-            blocks, [mx.array(x).astype(t) for x, t in zip(new, layout.dtypes, strict=True)]
-        )
+        for array, (x, dtype) in enumerate(zip(new, layout.dtypes, strict=True)):
+            states.write(Moves(*[blocks.tolist()] * 2), array, mx.array(x).astype(dtype))
         source, target = rng.permutation(12)[:2].tolist()
         storage.copy([(source, target)])
         storage.submit()
         wanted = rng.integers(-1, 12, count)
-        for stored, written, actual in zip(expected, new, states.read(wanted), strict=True):
+        for array, (stored, written) in enumerate(zip(expected, new, strict=True)):
+            actual = states.read(Moves(*[wanted.tolist()] * 2), array)
             stored[blocks] = written
             stored[target] = stored[source]
             np.testing.assert_array_equal(numpy_of(actual), stored[wanted])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("key_size", "gates", "dtype"), [(128, 1, F32), (40, 40, F32), (32, 1, BF16)]
+)
+def test_the_delta_rule_in_place(backend, key_size, gates, dtype):
+    heads, key_heads, value_size = 4, 2, 6
+    rule = DeltaRule(1, key_heads, gates, (dtype, dtype, dtype, F32, dtype))
+    layout = StateFormat(((3,), (heads, value_size, key_size)), (BF16, F32), rule)
+    states = make_storage(backend, 4).states(0, layout.offsets[-1], layout)
+    rng = np.random.default_rng(0)
+    stored = np.zeros((5, *layout.shapes[1]))  # The last stays zero.
+    steps = [(2, [-1, -1], [1, 2]), (1, [1, 2], [1, 3]), (8, [3, 1, -1], [-1, 1, 0]), (1, [3], [3])]
+    for length, before, after in steps:
+        key, gate = (key_heads, key_size), (heads, gates)[: 1 + (gates > 1)]
+        inputs = [
+            mx.array(rng.uniform(low, 1, (len(before), length, *shape)) * scale).astype(own)
+            for shape, low, scale, own in zip(
+                (key, key, (heads, value_size), gate, (heads,)),
+                (-1, -1, -1, 0.5, 0),
+                (1, key_size**-0.5, 1, 1, 1),
+                rule.dtypes,
+                strict=True,
+            )
+        ]
+        actual = numpy_of(states.delta_rule(Moves(before, after), inputs))
+        queries, keys, values, decays, betas = map(numpy_of, inputs)
+        queries, keys = (np.repeat(x, heads // key_heads, 2) for x in (queries, keys))
+        state = stored[before]
+        for t in range(length):
+            state = state * decays[:, t].reshape(len(before), heads, 1, gates)
+            error = values[:, t] - np.einsum("bhvk,bhk->bhv", state, keys[:, t])
+            state = state + np.einsum("bhv,bh,bhk->bhvk", error, betas[:, t], keys[:, t])
+            expected = np.einsum("bhvk,bhk->bhv", state, queries[:, t])
+            assert np.abs(actual[:, t] - expected).max() <= TOLERANCE[dtype] * expected.max()
+        stored[after] = state
+        stored[-1] = 0
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 10 * 2**30, reason="takes 4 GiB")

@@ -5,14 +5,19 @@ import sys
 from pathlib import Path
 
 import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
 import pytest
 from mlx_lm.models import llama
 
 from metal_plugin.models import probe
+from metal_plugin.models.fusing import fuse_projections
+from metal_plugin.models.loading import build_module, weight_bytes
 from metal_plugin.models.seam import intercept
 from metal_plugin.models.tracing import UnsupportedModel
 from tests.support import tiny
 from tests.support.architectures import config_for
+from tests.support.engine import engine, prompt
 
 ROOT = Path(__file__).parents[2]
 
@@ -72,3 +77,34 @@ def test_the_adapter_in_the_docs_installs_and_speeds_up_its_model(checkpoint, tm
     assert subprocess.check_output([sys.executable, "-c", program], env=env).endswith(
         b"paged full\n"
     )
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_fused_projections_hold_their_weights_once(checkpoint, quantized):
+    module = build_module(checkpoint("qwen2"), mx.float32, {}, False)
+    if quantized:
+        nn.quantize(module, group_size=32)
+    expected = module(mx.array([[5]]))
+    mx.eval(expected)
+    before = mx.get_active_memory()
+    fuse_projections(module)
+    assert mx.get_active_memory() - before < weight_bytes(module) / 10
+    attention = module.layers[0].self_attn
+    queries, keys = (np.asarray(p.weight) for p in (attention.q_proj, attention.k_proj))
+    assert keys.ctypes.data == queries.ctypes.data + queries.nbytes
+    assert mx.allclose(module(mx.array([[5]])), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("fault", ["reads a value", "changes its input"])
+def test_a_model_that_tuning_would_break_is_served_without(checkpoint, monkeypatch, fault):
+    def mlp(self, x):
+        gate = self.gate_proj(x)
+        if fault == "changes its input":
+            x += 1
+        elif x.sum().item() > 1e9:  # which cannot be compiled
+            x = 0 * x
+        return self.down_proj(gate * self.up_proj(x))
+
+    monkeypatch.setattr(llama.MLP, "__call__", mlp)
+    with engine(checkpoint("llama")) as running:
+        running.check([prompt(0, 9)])

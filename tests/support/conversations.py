@@ -2,7 +2,7 @@
 
 from tests.support.engine import prompt
 
-SYSTEM_TOKENS = 20_000
+SYSTEM_TOKENS, REPLY_TOKENS = 20_000, 24
 REPLY_HEADER, THINKING_HEADER = [5, 6, 7], [8, 9]
 # A state of 128 KiB against 256 bytes a token, which makes blocks of 576 tokens.
 MODELS = {
@@ -25,12 +25,15 @@ MODELS = {
 
 
 def chat(running, system, seed, turns, keeps_thinking):
-    """Yields, for each turn, its cached tokens and how many it shares with an earlier request."""
+    """Yields, for each turn, its cached tokens and how many it shares with an earlier request.
+
+    The rest of a turn's prompt is its new message, and the previous reply if that was rewritten.
+    """
     history, earlier = list(system), list(system)
     for turn in range(turns):
         history += prompt(1000 * seed + turn, 150 + 37 * turn) + REPLY_HEADER
         request = history + THINKING_HEADER
-        (output,) = running.generate([request], max_tokens=24)
+        (output,) = running.generate([request], max_tokens=REPLY_TOKENS)
         pairs = enumerate(zip(request, earlier, strict=False))
         shared = next((i for i, (new, old) in pairs if new != old), len(earlier))
         yield output.num_cached_tokens, shared

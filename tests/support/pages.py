@@ -1,10 +1,13 @@
 """Random paged contexts, and attention over them in NumPy."""
 
+from unittest import mock
+
 import mlx.core as mx
 import numpy as np
 
 from metal_plugin.batch import Batch, Span
 from metal_plugin.kernels.addresses import Addresses
+from metal_plugin.kernels.emulator.kernel import EmulatedKernel, Meter
 from metal_plugin.kernels.storage import make_storage
 
 TOLERANCE = {mx.float32: 2e-5, mx.float16: 4e-3, mx.bfloat16: 3e-2}
@@ -90,6 +93,14 @@ class Contexts:
             ]
         )
         return np.abs(actual - expected).max() / np.abs(expected).max()
+
+    def bytes_loaded(self, scoring):
+        """What attention reads from the pool, on the emulator."""
+        memory = np.asarray(self.storage.slabs[0].memory)
+        meter = Meter(memory.ctypes.data, memory.ctypes.data + memory.nbytes)
+        with mock.patch.object(EmulatedKernel, "meter", meter):
+            assert self.attention_error(scoring) <= TOLERANCE[self.layout.dtype]
+        return meter.bytes
 
     def _draw_pair(self, length):
         sizes = (self.layout.key_size, self.layout.value_size)

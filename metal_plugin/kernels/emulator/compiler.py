@@ -29,11 +29,11 @@ class ShaderError(RuntimeError):
     """A shader that Apple's compiler or GPU would reject, or that has undefined behaviour."""
 
 
-def build(source: str) -> Path:
+def build(source: str, counts_loads: bool = False) -> Path:
     """Check a kernel and compile it. Libraries are kept in vLLM's cache folder, by content."""
     digest = hashlib.sha256(_own_source() + source.encode()).hexdigest()
     root = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser()
-    library = root / "metal_emulator" / f"{digest}.so"
+    library = root / "metal_emulator" / f"{digest}{'-counting' * counts_loads}.so"
     if library.exists():
         return library
     source = re.sub(r"//.*|#include <metal_\w+>", "", source)
@@ -44,6 +44,7 @@ def build(source: str) -> Path:
             *("clang", "-x", "c++", "-std=c++17", "-O2", "-mf16c", "-ffp-contract=off", "-fPIC"),
             *("-fno-exceptions", "-fno-strict-aliasing", "-fvisibility=hidden", "-w"),
             *("-fsanitize=array-bounds,alignment,signed-integer-overflow", "-nostdinc"),
+            *["-fsanitize-coverage=func,trace-loads"] * counts_loads,
             *("-fsanitize-minimal-runtime", f"-I{INCLUDE}", "-c", "-", "-o", f"{folder}/kernel.o"),
             source=_for_host(source),
         )

@@ -18,12 +18,20 @@ _GUARD_BYTES = 256
 _POISON = 0xFF  # NaN in every float type
 
 
+class Meter(ctypes.Structure):
+    """As `EmulatedKernel.meter`, counts the bytes that kernels load between two addresses."""
+
+    _fields_ = [(name, ctypes.c_size_t) for name in ("begin", "end", "bytes")]
+
+
 class EmulatedKernel:
     """Takes the arguments of `mx.fast.metal_kernel`, and is called like what that returns.
 
     MLX itself writes the signature, so small inputs turn `constant` here as they do on a
     Mac. Unlike the real thing it runs at once, which says nothing about the order of kernels.
     """
+
+    meter: "Meter | None" = None
 
     def __init__(self, **definition: Any) -> None:
         self._name = definition["name"]
@@ -38,6 +46,7 @@ class EmulatedKernel:
         variant = (
             tuple((x.dtype, x.ndim == 0, x.size < 8) for x in arrays),
             repr((launch.get("template"), launch["output_dtypes"])),
+            self.meter is None,
         )
         if variant not in self._variants:
             self._variants[variant] = self._compile(arrays, launch)
@@ -51,13 +60,18 @@ class EmulatedKernel:
             for shape, dtype in layouts
         ]
         pointers = [x.ctypes.data for x in (*buffers, *outputs)]
-        failure = self._variants[variant](
+        library, watched = self._variants[variant]
+        if self.meter is not None:
+            watched.begin, watched.end, watched.bytes = self.meter.begin, self.meter.end, 0
+        failure = library.dispatch(
             (ctypes.c_void_p * len(pointers))(*pointers),
             (ctypes.c_uint * 3)(*grid),
             (ctypes.c_uint * 3)(*group),
             ctypes.c_void_p(_stacks().ctypes.data),
             ctypes.c_size_t(_STACK_BYTES),
         )
+        if self.meter is not None:
+            self.meter.bytes += watched.bytes
         if failure:
             raise ShaderError(f"{self._name}: {failure.decode()}")
         if any(x[-_GUARD_BYTES:].min() != _POISON for x in outputs):
@@ -76,9 +90,9 @@ class EmulatedKernel:
         if signature.count("[[buffer(") != len(arrays) + len(launch["output_shapes"]):
             raise ShaderError(f"{self._name}: shape and stride buffers are not emulated")
         # PyDLL holds the GIL, which keeps two threads off the shared stacks.
-        dispatch = ctypes.PyDLL(str(build(source))).dispatch
-        dispatch.restype = ctypes.c_char_p
-        return dispatch
+        library = ctypes.PyDLL(str(build(source, self.meter is not None)))
+        library.dispatch.restype = ctypes.c_char_p
+        return library, Meter.in_dll(library, "watched")
 
 
 def _bytes_of(array: mx.array) -> np.ndarray:

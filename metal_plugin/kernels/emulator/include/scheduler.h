@@ -132,3 +132,14 @@ REPORT(sub_overflow, "a signed integer overflows")
 REPORT(mul_overflow, "a signed integer overflows")
 REPORT(negate_overflow, "a signed integer overflows")
 REPORT(divrem_overflow, "a signed integer overflows")
+
+// In a counting build, the compiler reports each load here.
+extern "C" {
+__attribute__((visibility("default"))) struct { size_t begin, end, bytes; } watched;
+}
+#define COUNT(size)                                                            \
+  extern "C" __attribute__((no_sanitize("coverage"))) void                     \
+  __sanitizer_cov_load##size(size_t address) {                                 \
+    if (watched.begin <= address && address < watched.end) watched.bytes += size; \
+  }
+COUNT(1) COUNT(2) COUNT(4) COUNT(8) COUNT(16)

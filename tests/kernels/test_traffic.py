@@ -1,0 +1,42 @@
+"""What decode attention loads, counted by the emulator, and how widely it spreads."""
+
+import math
+from unittest import mock
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from metal_plugin.backend import Backend
+from metal_plugin.batch import Span
+from metal_plugin.kernels.interface import PageFormat, Scoring
+from metal_plugin.kernels.paged import ShaderPages
+from metal_plugin.kernels.shaders import Launcher, Slab
+from tests.support.backends import needs_emulator
+from tests.support.pages import Contexts, addresses
+
+
+@needs_emulator
+@pytest.mark.parametrize(("group", "window"), [*((g, 0) for g in (1, 3, 8, 9, 16)), (4, 300)])
+def test_decode_loads_each_key_and_value_once(group, window):
+    layout, contexts = PageFormat(2, 128, 128, mx.bfloat16), (257, 530)
+    runs = [(context - 1, 1) for context in contexts]
+    scoring = Scoring(2 * group, 128**-0.5, window)
+    loaded = Contexts(Backend.EMULATED, layout, 64, runs, 0).bytes_loaded(scoring)
+    attended = sum(min(context, window or context) for context in contexts) * layout.token_bytes
+    assert attended <= loaded <= 1.05 * attended
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 8])
+def test_one_long_stream_fills_the_gpu(kv_heads):
+    launches = []
+
+    def kernel(grid, threadgroup, output_shapes, **rest):
+        launches.append(math.prod(grid) // math.prod(threadgroup))
+        return [mock.Mock() for _ in output_shapes]
+
+    layout = PageFormat(kv_heads, 128, 128, mx.bfloat16)
+    pages = ShaderPages(Launcher(lambda **_: kernel), Slab(1, 64), layout, 64)
+    at = addresses([Span(32767, 1, [np.arange(512, dtype=np.int32)], 0)], 64)
+    pages.attend(mx.zeros((1, 4 * kv_heads, 1, 128)), at, Scoring(4 * kv_heads, 1.0), None)
+    assert launches[0] >= 256

@@ -1,0 +1,157 @@
+"""Builds the graphs that a Mac would run, through the real engine, and evaluates none of them.
+
+So a model can have its published shapes, and what is left to time is the host. MLX builds Metal
+kernels on Linux only while it exports a function, and cannot evaluate them, so any wait for the
+device that is not one of those replaced here raises.
+"""
+
+import io
+import json
+import re
+import tempfile
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten, tree_map
+from vllm import SamplingParams
+
+from metal_plugin.backend import Backend
+from metal_plugin.memory.device import typical_mac
+from metal_plugin.models.seam import ServedModel
+from metal_plugin.models.sketch import sketch_module
+from metal_plugin.models.tracing import trace_model
+from metal_plugin.models.tuning import speed_up
+from metal_plugin.worker import worker
+from metal_plugin.worker.planning import Shape
+from tests.support.engine import engine, prompt
+
+# Primitives that only describe a buffer anew.
+VIEWS = {
+    *("Reshape", "Flatten", "Unflatten", "ExpandDims", "Squeeze", "Transpose", "Broadcast"),
+    *("Slice", "Split", "AsStrided", "Depends"),
+}
+_evaluate = mx.eval
+
+
+def in_export(function):
+    results = []
+    mx.export_function(lambda _: None, lambda x: results.append(function()) or x, mx.zeros(1))
+    return results[0]
+
+
+class Device:
+    """Takes the place of evaluation, and keeps what was asked of it."""
+
+    def __init__(self):
+        self.events, self.submitted = [], None
+
+    def submit(self, *arrays):
+        self.events.append(("submit", arrays))
+        self.submitted = arrays
+
+    def wait(self, *arrays):
+        self.events.append(("wait", arrays))
+
+    def read(self, array):
+        self.wait(array)
+        return np.full(array.shape, 5).tolist()
+
+    def launches(self, step):
+        """The kernels that a step submits, by name. Each step's graph holds all earlier ones."""
+        earlier = self.submitted
+        step()
+        return _launches(self.submitted, earlier) - _launches(earlier)
+
+
+def _launches(*trees):
+    text = io.StringIO()
+    mx.export_to_dot(text, *(x for _, x in tree_flatten(trees)))
+    names = re.findall(r'label ="(\w+)"', text.getvalue())
+    return Counter(name for name in names if name not in VIEWS)
+
+
+@contextmanager
+def dry_device():
+    device = Device()
+    # Each of MLX's fast operations is one kernel on Metal and many on the CPU, so a softmax
+    # stands in for it.
+    fast = {
+        "rms_norm": lambda x, weight, eps: mx.softmax(x, -1),
+        "rope": lambda x, dims, **options: mx.softmax(x, -1),
+    }
+    with (
+        mock.patch.multiple(mx, async_eval=device.submit, eval=device.wait),
+        mock.patch.object(mx.array, "tolist", lambda array: device.read(array)),
+        mock.patch.multiple(mx.fast, **fast),
+        mock.patch("metal_plugin.layers.attention._mlx_attention", _attention),
+        mock.patch.object(mx, "default_device", lambda: mx.gpu),
+        mock.patch.object(mx, "set_wired_limit"),
+        mock.patch.object(mx, "set_memory_limit"),
+    ):
+        yield device
+
+
+def _attention(queries, keys, values, **options):
+    return mx.softmax(mx.depends(queries, [keys, values]), -1)
+
+
+def _hollow(shape, dtype):
+    """Evaluated, so that no graph lies behind it, and all one element, so that it takes no room."""
+    array = mx.broadcast_to(mx.array(0, dtype), shape)
+    _evaluate(array)
+    return array
+
+
+def hollow_module(config):
+    module = sketch_module(config, mx.bfloat16)
+    return module.update(tree_map(lambda x: _hollow(x.shape, x.dtype), module.parameters()))
+
+
+def _served(config):
+    module = hollow_module(config)
+    model = ServedModel(module, trace_model(module))
+
+    def joined(weights):
+        return _hollow((sum(map(len, weights)), *weights[0].shape[1:]), weights[0].dtype)
+
+    hollowed = SimpleNamespace(**vars(mx) | {"concatenate": joined, "eval": _evaluate})
+    with mock.patch("metal_plugin.models.fusing.mx", hollowed):
+        speed_up(model)
+    return model
+
+
+@contextmanager
+def dry_engine(config, **options):
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (folder / "config.json").write_text(json.dumps(config))
+        stack.enter_context(mock.patch("metal_plugin.platform.checks.check_install"))
+        stack.enter_context(mock.patch("metal_plugin.platform.checks.check_model"))
+        replaced = {
+            "prepare_model": lambda *_: _served(config),
+            "checked_backend": lambda backend, *_: backend,
+            "measure": lambda model: Shape(model.layers, 1, model.trace.num_logits, 1),
+            "read_device": lambda: typical_mac(2048),
+        }
+        stack.enter_context(mock.patch.multiple(worker, **replaced))
+        options = {"dtype": "bfloat16", "max_num_seqs": 64, "max_model_len": 1024} | options
+        yield stack.enter_context(engine(folder, Backend.METAL, record=False, **options))
+
+
+def decoding(running, streams, context, **settings):
+    """Returns the engine's `step`, once that many new streams have all been decoding a while."""
+    engine = running.llm.llm_engine
+    engine.abort_request([str(stream) for stream in range(64)])
+    params = SamplingParams(max_tokens=300, ignore_eos=True, detokenize=False, **settings)
+    for stream in range(streams):
+        engine.add_request(str(stream), {"prompt_token_ids": prompt(stream, context)}, params)
+    while len(engine.step()) < streams:
+        pass
+    for _ in range(3):
+        engine.step()
+    return engine.step
