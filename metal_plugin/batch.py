@@ -1,6 +1,6 @@
 """The record of one step: every scheduled token, packed as a row of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,6 +31,21 @@ class Embeds(NamedTuple):
         )
 
 
+class Tentative(NamedTuple):
+    """The spans that end in drafts. Their recurrent state is stored only by `keep`."""
+
+    spans: frozenset[int]
+    keepers: list[Callable[[int, int], None]]  # Each call of a recurrent module adds one.
+
+    def keep(self, span: int, num_tokens: int) -> None:
+        for keeper in self.keepers:
+            keeper(span, num_tokens)
+
+    def close(self) -> None:
+        """The keepers hold the batch that holds them, and with it the step's activations."""
+        self.keepers.clear()
+
+
 @dataclass(frozen=True)
 class Batch:
     spans: Sequence[Span]  # shortest first, so that decodes are neighbours
@@ -41,6 +56,7 @@ class Batch:
     logit_rows: np.ndarray  # the rows that need logits, ascending
     embeds: Embeds | None
     only_decodes: bool  # one row each, and no span reads what another writes
+    tentative: Tentative | None
 
     @classmethod
     def pack(
@@ -50,6 +66,7 @@ class Batch:
         num_logits: Sequence[int],
         embeds: Embeds | None = None,
         has_new: bool = True,
+        tentative: Tentative | None = None,
     ) -> "Batch":
         """`num_logits` says for how many of each span's last rows logits are wanted.
 
@@ -64,7 +81,7 @@ class Batch:
             cu_rows, positions = cumulative(lengths), ranges(positions, lengths)
             logit_rows = ranges(cu_rows[1:] - wanted, wanted)
         arrays = (tokens[:, None], mx.array(positions), positions, logit_rows)
-        return cls(spans, cu_rows, *arrays, embeds, one_each and not has_new)
+        return cls(spans, cu_rows, *arrays, embeds, one_each and not has_new, tentative)
 
 
 def cumulative(counts: np.ndarray) -> np.ndarray:

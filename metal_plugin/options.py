@@ -1,5 +1,9 @@
-"""The keys of vLLM's `additional_config` that the plugin reads."""
+"""The names that the plugin adds to vLLM's options."""
 
+# Values of --kv-cache-dtype. vLLM's own quantized formats have one scale for a whole head.
+KV_BITS = {"int8_affine": 8, "int4_affine": 4}
+
+# Keys of --additional-config
 WIRE = "wire_memory"  # the only one for users
 GIVEN = "metal_plugin_given"  # which of vLLM's defaulted arguments the user set
 PLAN_ONLY = "metal_plugin_plan_only"  # the config is the doctor's, and starts no engine

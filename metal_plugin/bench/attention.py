@@ -34,7 +34,7 @@ def time_attention(
     if not plain:
         return {"skipped": "the model has no attention that both kernels take"}
     layer = min(plain, key=lambda layer: layer.window)
-    layout, scoring = layer.layout, Scoring(*min(layer.scorings)[:2])
+    layout, scoring = layer.layout._replace(bits=0), Scoring(*min(layer.scorings)[:2])
     bandwidth, rows = _bandwidth(footprint, rounds), []
     for context in contexts:
         size = context * layout.token_bytes

@@ -34,17 +34,16 @@ def parse_flags(model: str, flags: Sequence[str], streams: int) -> EngineArgs:
     return EngineArgs.from_cli_args(parsed)
 
 
-def configure(
-    arguments: EngineArgs, workloads: Sequence[Workload]
-) -> tuple[VllmConfig, list[Workload]]:
-    """Also returns the workloads, clipped to the model's context."""
-    config = arguments.create_engine_config(UsageContext.LLM_CLASS)
+def fit_context(
+    arguments: EngineArgs, config: VllmConfig, workloads: Sequence[Workload]
+) -> list[Workload]:
+    """Clips the workloads to the model's context, and by default the context to them."""
     model = config.model_config
     clipped = [workload.clipped(model.max_model_len) for workload in workloads]
     if arguments.max_model_len is None:
         longest = max(max(workload.prompts) + workload.growth for workload in clipped)
         model.max_model_len = model.original_max_model_len = longest
-    return config, clipped
+    return clipped
 
 
 def start_engine(config: VllmConfig, workloads: Sequence[Workload]) -> LLMEngine:
@@ -61,7 +60,7 @@ def start_engine(config: VllmConfig, workloads: Sequence[Workload]) -> LLMEngine
             """The first call at which the model's layers, and so its blocks, are known."""
             given = (cache.kv_cache_memory_bytes, cache.gpu_memory_utilization)
             if given == (None, None) and cache.num_gpu_blocks_override is None:
-                groups = cache_groups(self.driver_worker.worker.model.layers, config)
+                groups = cache_groups(self.driver_worker.worker.layers, config)
                 cache.num_gpu_blocks_override = max(
                     sum(num_blocks(workload, group.block_size) for group in groups)
                     for workload in workloads

@@ -31,6 +31,7 @@ def figures_of(turns: Turns) -> dict[str, float]:
     figures = {
         "output_tokens": round(tokens),
         "tokens_per_s": tokens / wall,
+        "tokens_per_pass": tokens / sum(len(reply.arrivals) for reply in replies),
         "ttft_ms": 1000 * median(r.arrivals[0][0] - r.sent for r in replies),
     }
     decoded = decoding = 0.0

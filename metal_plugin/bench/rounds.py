@@ -5,7 +5,7 @@ import platform
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -13,10 +13,11 @@ import numpy as np
 import psutil
 from tqdm import tqdm
 from vllm.tokenizers import get_tokenizer
+from vllm.usage.usage_lib import UsageContext
 
 from metal_plugin.backend import Backend
 from metal_plugin.bench.attention import time_attention
-from metal_plugin.bench.engine import configure, parse_flags, start_engine
+from metal_plugin.bench.engine import fit_context, parse_flags, start_engine
 from metal_plugin.bench.figures import Turns, figures_of, summary
 from metal_plugin.bench.servers import Server, ServerError, find_server
 from metal_plugin.bench.sides import (
@@ -33,7 +34,7 @@ from metal_plugin.bench.workloads import ROUNDS, Workload
 from metal_plugin.memory.device import GIB, read_device
 from metal_plugin.models.checkpoint import fetch
 
-OURS, MLX_LM = "metal-plugin", "mlx-lm"
+OURS, MLX_LM, PLAIN = "metal-plugin", "mlx-lm", "no drafts"
 _RATES = ("tokens_per_s", "decode_tokens_per_s")
 
 
@@ -50,11 +51,20 @@ def run_bench(
     if len({workload.name for workload in workloads}) < len(workloads):
         raise ValueError("Two workloads have the same name. Rename one.")
     servers = [find_server(address, model) for address in against]
-    streams = max(len(workload.prompts) for workload in workloads)
-    config, clipped = configure(parse_flags(model, engine_flags, streams), workloads)
+    streams = max(1, *(len(workload.prompts) for workload in workloads))
+    arguments = parse_flags(model, engine_flags, streams)
+    config = arguments.create_engine_config(UsageContext.LLM_CLASS)
     folder, settings, tokenizer = fetch(config), config.model_config, None
-    if servers and (folder / "tokenizer_config.json").exists():
+    texts = [workload.name for workload in workloads if workload.text]
+    if (servers or texts) and (folder / "tokenizer_config.json").exists():
         tokenizer = get_tokenizer(settings.tokenizer, trust_remote_code=settings.trust_remote_code)
+        workloads = [
+            replace(each, prompts=(len(tokenizer.encode(each.text)),)) if each.text else each
+            for each in workloads
+        ]
+    elif texts:
+        raise ValueError(f"The {texts[0]} workload needs a tokenizer, and {model} has none.")
+    clipped = fit_context(arguments, config, workloads)
 
     with ExitStack() as stack:
         stack.callback(set_mlx_limits, default_limits := mlx_limits())
@@ -66,6 +76,8 @@ def run_bench(
             OURS: Ours(engine, worker.plan.weights + worker.plan.pool),
             MLX_LM: MlxLm(stack.enter_context(batch_generator(module, streams)), default_limits),
         }
+        if config.speculative_config:
+            sides[PLAIN] = Ours(engine, worker.plan.weights + worker.plan.pool, drafts=False)
         bar = stack.enter_context(tqdm(total=len(clipped) * (1 + rounds), unit="round"))
         contest = _Contest(sides, servers, tokenizer, settings.get_vocab_size(), rounds, bar.update)
         measured = {}
@@ -116,8 +128,9 @@ class _Contest:
         servers = {f"{server.url}#{server.model}": server for server in self.servers}
         figures: dict[str, list[dict[str, float]]] = {name: [] for name in (*self.sides, *servers)}
         absent: dict[str, dict[str, str]] = {}
-        if workload.follow_ups:
-            absent = {name: {"skipped": "vllm bench serve has no turns"} for name in servers}
+        if workload.follow_ups or workload.text:
+            reason = "it would cache the text" if workload.text else "vllm bench serve has no turns"
+            absent = {name: {"skipped": reason} for name in servers}
         matches = []
         for index in range(1 + self.rounds):
             additions, said = self._draw(workload, rng), {}
@@ -153,6 +166,8 @@ class _Contest:
 
     def _draw(self, workload: Workload, rng: np.random.Generator) -> list[Prompts]:
         """What each turn adds. Special tokens lie at the ends of a vocabulary."""
+        if workload.text:
+            return [[self.tokenizer.encode(workload.text)[-workload.prompts[0] :]]]
         low, high = self.vocabulary // 10, self.vocabulary * 9 // 10
         later = ([length] * len(workload.prompts) for length in workload.follow_ups)
         turns: list[Sequence[int]] = [workload.prompts, *later]

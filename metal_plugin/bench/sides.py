@@ -63,8 +63,15 @@ class Side(ABC):
 
 
 class Ours(Side):
-    def __init__(self, engine: LLMEngine, resident: int) -> None:
+    def __init__(self, engine: LLMEngine, resident: int, drafts: bool = True) -> None:
         self._engine, self.resident, self.limits = engine, resident, mlx_limits()
+        self._runner = engine.model_executor.driver_worker.worker.runner
+        self._speculator = self._runner.speculator if drafts else None
+
+    def run(self, workload: Workload, additions: Sequence[Prompts]) -> tuple[Turns, int]:
+        self._engine.reset_prefix_cache()
+        self._runner.speculator = self._speculator
+        return super().run(workload, additions)
 
     def generate(self, workload: Workload, prompts: Prompts, last: bool) -> list[Reply]:
         sent = time.perf_counter()

@@ -35,6 +35,8 @@ def as_table(results: dict[str, Any]) -> str:
             rows.append([name, side, *map(_cell, cells)])
             tokens = figures["output_tokens"]["min"]
             wanted = wanted or tokens
+            if side == "metal-plugin" and (each := figures["tokens_per_pass"]["median"]) > 1:
+                note += f" With drafts, a pass gives {each:.2f} tokens."
             if tokens < wanted:
                 note += f" {side} gave as few as {tokens} of {wanted} tokens."
         notes.append(note)

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from metal_plugin.bench.texts import COPY, PROSE
+
 MAX_TOKENS, STREAMS, CONTEXT, ROUNDS = 64, 16, 8192, 5
 _PROMPT = 32
 
@@ -17,6 +19,7 @@ class Workload:
     follow_ups: tuple[int, ...] = ()  # what each later turn adds to the conversation so far
     temperature: float = 0.0
     top_p: float = 1.0
+    text: str = ""  # the one stream's prompt, in place of random tokens
 
     @property
     def growth(self) -> int:
@@ -52,5 +55,7 @@ def standard_workloads(
         Workload("long", (context,), max_tokens),
         Workload("agent", (-(-context // 4),), max_tokens, (-(-context // 64),) * 3),
         Workload("sampled", (_PROMPT,), max_tokens, temperature=0.7, top_p=0.9),
+        Workload("copy", (), max_tokens, text=COPY),
+        Workload("prose", (), max_tokens, text=PROSE),
     ]
     return {workload.name: workload for workload in workloads}

@@ -20,6 +20,7 @@ def needs_of(
     num_logits: int,
     block_size: int,
     waste: float = 1,
+    draft_rows: int = 0,
 ) -> Needs:
     """`waste` is the pool's size for each byte that the layers put in it."""
     attention = [layer for layer in layers if isinstance(layer, AttentionLayer)]
@@ -34,8 +35,9 @@ def needs_of(
         step_token=step_token,
         sequence=_LOGIT_COPIES * 4 * num_logits + _STATE_COPIES * max(states, default=0),
         # Prefill copies one layer's context out of the pages, and the next layer's can overlap it.
-        gathered_token=2 * max((size for _, size in sizes), default=0),
-        scratch=_PROMPT_LOGIT_ROWS * 4 * num_logits,
+        gathered_token=2
+        * max((x.layout._replace(bits=0).token_bytes for x in attention), default=0),
+        scratch=(_PROMPT_LOGIT_ROWS + _LOGIT_COPIES * draft_rows) * 4 * num_logits,
         full_token=round(waste * sum(size for window, size in sizes if not window)),
         windows=windows,
         # Two states while one moves on. vLLM's null block and rounding take about as much again.

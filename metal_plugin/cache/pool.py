@@ -1,5 +1,6 @@
 """The page pool: where each layer's pages are, and which block table addresses them."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -53,6 +54,12 @@ class Pool:
         block_sizes = [group.block_size for group in groups]
         ordered = [places[layer_name(index)] for index in range(len(layers))]
         return cls(backend, config.num_blocks, block_sizes, layers, ordered)
+
+    def last(self, count: int) -> "Pool":
+        """The same pool, as a drafter sees it whose layers are the last `count`."""
+        part = copy.copy(self)
+        part.groups, part.stores = self.groups[-count:], self.stores[-count:]
+        return part
 
     def addresses(self, batch: Batch) -> list[Addresses]:
         """For each layer. Those of a group get the same object."""

@@ -56,6 +56,7 @@ def _config(layer: Layer, config: VllmConfig) -> KVCacheLayerConfig:
         head_size=layer.layout.key_size,
         head_size_v=layer.layout.value_size,
         dtype=torch_dtype(layer.layout.dtype),
+        state_content_bytes=layer.layout.row_bytes,
     )
     if layer.chunk:
         return ChunkedLocalAttentionManager.layer_config(spec, attention_chunk_size=layer.chunk)

@@ -29,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Any other flag after the model goes to vLLM's engine, such as --dtype float16."
     names, add = list(standard_workloads()), parser.add_argument
     add("model", help="a Hugging Face id or a folder")
-    add("--workloads", nargs="+", choices=names, default=names, help="default: all")
+    usual = [name for name, workload in standard_workloads().items() if not workload.text]
+    meaning = "default: all but copy and prose, which are for --speculative-config"
+    add("--workloads", nargs="+", choices=names, default=usual, help=meaning)
     for flag, meaning, default in (
         ("--rounds", "timed rounds, after one to warm up", ROUNDS),
         ("--max-tokens", "tokens in each reply", MAX_TOKENS),

@@ -16,9 +16,13 @@
 // weights  [rows, KV_HEADS * GROUP], the log of each softmax denominator, for merging
 // grid     (32 * SPLITS * jobs, row tiles, KV_HEADS)
 //
-// A page row is WIDTH elements. Queries meet its first QUERY_SIZE, and the values
-// are the OUTPUT_SIZE from VALUE_AT. WINDOW is 0 when attention has no window.
+// Queries meet a row's first QUERY_SIZE elements, and the values are the OUTPUT_SIZE
+// from VALUE_AT. WINDOW is 0 when attention has no window.
 
+constexpr int WIDTH = KEY_SIZE + VALUE_SIZE;
+constexpr int QUERY_SIZE = LATENT ? WIDTH : KEY_SIZE;
+constexpr int OUTPUT_SIZE = LATENT ? KEY_SIZE : VALUE_SIZE;
+constexpr int VALUE_AT = LATENT ? 0 : KEY_SIZE;
 constexpr int ROWS = 8 * FRAGMENTS;
 constexpr int KEYS = 32;  // keys in a tile
 constexpr int KEY_FRAGMENTS = KEYS / 8;
@@ -62,8 +66,7 @@ const long fresh = long(first_token) * KV_HEADS + kv_head;
 const device T* fresh_key = keys + fresh * QUERY_SIZE;
 const device T* fresh_value = values + fresh * OUTPUT_SIZE;
 if (WRITES && first_row == 0 && first_position < job_end) {
-  device T* row = row_of<T, PAGE_WORDS, BLOCK, WIDTH>(
-      slab, tables[table + first_position / BLOCK], kv_head, first_position % BLOCK);
+  device T* row = ROW(tables[table + first_position / BLOCK], kv_head, first_position % BLOCK);
   for (int dim = 32 * split + lane; dim < WIDTH; dim += 32 * SPLITS) {
     row[dim] = dim < VALUE_AT ? fresh_key[dim] : fresh_value[dim - VALUE_AT];
   }
@@ -106,13 +109,12 @@ UNROLL for (int f = 0; f < FRAGMENTS; f++) {
 for (int tile = begin; tile < end; tile += KEYS) {
   // Score: this SIMD group's dimensions of every key against every row. Lanes past
   // the end repeat the last key, since an unused slot may hold NaN.
-  const device T* value_rows[KEY_FRAGMENTS];
+  const device T* value_rows[KEY_FRAGMENTS];  // from the value on, unless they are quantized
   UNROLL for (int k = 0; k < KEY_FRAGMENTS; k++) {
     if (tile + 8 * k < end) {
       const int position = min(tile + 8 * k + lane_row, end - 1);
-      const device T* key_row = row_of<T, PAGE_WORDS, BLOCK, WIDTH>(
-          slab, tables[table + position / BLOCK], kv_head, position % BLOCK);
-      value_rows[k] = key_row + VALUE_AT;
+      const device T* key_row = ROW(tables[table + position / BLOCK], kv_head, position % BLOCK);
+      value_rows[k] = key_row + (BITS == 0 ? VALUE_AT : 0);
       if (WRITES && position == first_position) {
         key_row = fresh_key;
         value_rows[k] = fresh_value;
@@ -121,9 +123,15 @@ for (int tile = begin; tile < end; tile += KEYS) {
       UNROLL for (int f = 0; f < FRAGMENTS; f++) {
         score[f] = float2(0.0f);
       }
+      float2 scaling = float2(0.0f);
       UNROLL for (int c = 0; c < KEY_CHUNKS; c++) {
+        const int chunk = (split * KEY_CHUNKS + c) * 16;
+        if (BITS != 0 && chunk < QUERY_SIZE && (c == 0 || STARTS_GROUP(chunk))) {
+          scaling = load_scaling(SCALING(key_row, chunk), lane);
+        }
+        const int dim = chunk + 2 * lane_column;
         const float4 key =
-            load_four<T, QUERY_SIZE>(key_row, (split * KEY_CHUNKS + c) * 16 + 2 * lane_column);
+            dim < QUERY_SIZE ? load_four<T, BITS>(key_row, dim, scaling) : float4(0.0f);
         UNROLL for (int f = 0; f < FRAGMENTS; f++) {
           score[f] = multiply_add(float2(key.x, key.y), query[f][c][0], score[f]);
           score[f] = multiply_add(float2(key.z, key.w), query[f][c][1], score[f]);
@@ -183,9 +191,16 @@ for (int tile = begin; tile < end; tile += KEYS) {
   // Accumulate: this SIMD group's dimensions of the values.
   UNROLL for (int k = 0; k < KEY_FRAGMENTS; k++) {
     if (tile + 8 * k < end) {
+      float2 scaling = float2(0.0f);
       UNROLL for (int c = 0; c < VALUE_CHUNKS; c++) {
-        const float4 value = load_four<T, OUTPUT_SIZE>(
-            value_rows[k], (split * VALUE_CHUNKS + c) * 16 + 2 * lane_column);
+        const int chunk = (split * VALUE_CHUNKS + c) * 16;
+        if (BITS != 0 && chunk < OUTPUT_SIZE && (c == 0 || STARTS_GROUP(VALUE_AT + chunk))) {
+          scaling = load_scaling(SCALING(value_rows[k], VALUE_AT + chunk), lane);
+        }
+        const int dim = chunk + 2 * lane_column;
+        const int at = (BITS == 0 ? 0 : VALUE_AT) + dim;
+        const float4 value =
+            dim < OUTPUT_SIZE ? load_four<T, BITS>(value_rows[k], at, scaling) : float4(0.0f);
         UNROLL for (int f = 0; f < FRAGMENTS; f++) {
           output[f][c][0] = multiply_add(share[f][k], float2(value.x, value.y), output[f][c][0]);
           output[f][c][1] = multiply_add(share[f][k], float2(value.z, value.w), output[f][c][1]);

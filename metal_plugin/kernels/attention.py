@@ -7,8 +7,14 @@ import mlx.core as mx
 
 from metal_plugin.kernels.addresses import Addresses
 from metal_plugin.kernels.interface import PageFormat, Scoring
-from metal_plugin.kernels.jobs import Jobs, count_decodes, decode_jobs, prefill_jobs
-from metal_plugin.kernels.shaders import Launch, Template
+from metal_plugin.kernels.jobs import (
+    MAX_DECODE_TOKENS,
+    Jobs,
+    count_decodes,
+    decode_jobs,
+    prefill_jobs,
+)
+from metal_plugin.kernels.shaders import Launch, Template, page_template
 
 MAX_HEAD_SIZE = 1024  # at which merge.metal fills the 32 KB of threadgroup memory
 _MERGE_SPLITS = 8
@@ -30,24 +36,31 @@ def shaders_attend(layout: PageFormat) -> bool:
 
 def can_write(layout: PageFormat, scoring: Scoring) -> bool:
     """Whether attend.metal can also store a decode's keys. Under 8, they would be `constant`."""
-    return not scoring.latent and min(layout.key_size, layout.value_size) >= 8
+    return not (scoring.latent or layout.bits) and min(layout.key_size, layout.value_size) >= 8
 
 
 def plan_attention(
     at: Addresses, layout: PageFormat, page_words: int, scoring: Scoring, writes: bool
 ) -> list[Attention | int]:
     """In the order of the rows. An integer is a span to gather for MLX's own attention."""
-    template, constants, unused, splits, size = _variant(layout, at.block_size, scoring)
-    heads = scoring.num_heads
+    template, constants, unused = _variant(layout, at.block_size, scoring)
+    heads, size = scoring.num_heads, layout.key_size if scoring.latent else layout.value_size
+    widest = max(layout.key_size + scoring.latent * layout.value_size, size)
 
     def launches(jobs: Jobs) -> Attention:
         rows = jobs.max_tokens * heads // layout.num_heads
-        fragments = 1 if rows <= 8 else 2
+        fragments, splits = _tiling(widest, rows if jobs.max_tokens <= MAX_DECODE_TOKENS else 16)
         dtype = layout.dtype if jobs.parts is None else mx.float32
         attend = Launch(
             "attend",
             page_words,
-            [*template, ("FRAGMENTS", fragments), ("Out", dtype), ("WRITES", writes)],
+            [
+                *template,
+                ("FRAGMENTS", fragments),
+                ("SPLITS", splits),
+                ("Out", dtype),
+                ("WRITES", writes),
+            ],
             (32 * splits * jobs.num_jobs, -(-rows // (8 * fragments)), layout.num_heads),
             [
                 ((jobs.num_outputs, heads, 1, size), dtype),
@@ -82,35 +95,26 @@ def _mlx_fuses(layout: PageFormat, scoring: Scoring) -> bool:
     return size in (64, 72, 80, 96, 128) or (size in (192, 256) and layout.dtype.size == 2)
 
 
-class _Variant(NamedTuple):
-    template: Template
-    constants: mx.array
-    unused: mx.array
-    splits: int
-    output_size: int
-
-
 @functools.cache
-def _variant(layout: PageFormat, block_size: int, scoring: Scoring) -> _Variant:
-    width = layout.key_size + layout.value_size
-    query_size = width if scoring.latent else layout.key_size
-    output_size = layout.key_size if scoring.latent else layout.value_size
-    # More SIMD groups mean fewer registers in each, but more partial scores for each to sum.
-    size = max(query_size, output_size)
-    splits = 8 if size > 256 else min(4, -(-size // 32))
+def _variant(
+    layout: PageFormat, block_size: int, scoring: Scoring
+) -> tuple[Template, mx.array, mx.array]:
+    """The template that every step shares, the `scoring` input, and one that is not read."""
     template: Template = [
-        ("T", layout.dtype),
-        ("BLOCK", block_size),
-        ("KV_HEADS", layout.num_heads),
+        *page_template(layout, block_size),
         ("GROUP", scoring.num_heads // layout.num_heads),
-        ("WIDTH", width),
-        ("QUERY_SIZE", query_size),
-        ("OUTPUT_SIZE", output_size),
-        ("VALUE_AT", 0 if scoring.latent else layout.key_size),
-        ("SPLITS", splits),
+        ("LATENT", scoring.latent),
         ("WINDOW", scoring.window),
         ("SOFT_CAP", bool(scoring.soft_cap)),
         ("SINKS", scoring.has_sinks),
     ]
-    constants = mx.array([scoring.scale, scoring.soft_cap])
-    return _Variant(template, constants, mx.array([0] * 8, layout.dtype), splits, output_size)
+    return template, mx.array([scoring.scale, scoring.soft_cap]), mx.array([0] * 8, layout.dtype)
+
+
+def _tiling(size: int, rows: int) -> tuple[int, int]:
+    """The fragments of 8 query rows that a threadgroup takes, and its SIMD groups.
+
+    More SIMD groups mean fewer registers in each, but more partial scores for each to sum.
+    """
+    fragments = 1 if rows <= 8 else 2 if rows <= 16 or size > 256 else 4
+    return fragments, 8 if size > (128 if fragments == 4 else 256) else min(4, -(-size // 32))

@@ -14,11 +14,18 @@ if (dim == 0 && index == 0 && head == 0) {
 }
 
 const int position = run[1] + index;
-const device T* row = row_of<T, PAGE_WORDS, BLOCK, KEY_SIZE + VALUE_SIZE>(
-    slab, tables[run[0] + position / BLOCK], head, position % BLOCK);
+const device T* row = ROW(tables[run[0] + position / BLOCK], head, position % BLOCK);
+T element;
+if (BITS == 0) {
+  element = row[dim];
+} else {
+  const half2 scaling = *SCALING(row, dim);
+  const float2 wide = float2(float(scaling.x), float(scaling.y));
+  element = T(load_four<T, BITS>(row, dim / 4 * 4, wide)[dim % 4]);
+}
 const long target = long(head) * run[2] + index;
 if (dim < KEY_SIZE) {
-  keys[target * KEY_SIZE + dim] = row[dim];
+  keys[target * KEY_SIZE + dim] = element;
 } else {
-  values[target * VALUE_SIZE + dim - KEY_SIZE] = row[dim];
+  values[target * VALUE_SIZE + dim - KEY_SIZE] = element;
 }

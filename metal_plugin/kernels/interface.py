@@ -19,10 +19,25 @@ class PageFormat(NamedTuple):
     key_size: int
     value_size: int
     dtype: mx.Dtype
+    bits: int = 0  # of each element, if they are quantized
+
+    @property
+    def groups(self) -> tuple[int, int]:
+        """The elements of a key, and of a value, that share a scale. Keys have the outliers."""
+        return math.gcd(self.key_size, 32 if self.bits == 4 else 64), math.gcd(self.value_size, 64)
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one head's key and value."""
+        if not self.bits:
+            return (self.key_size + self.value_size) * self.dtype.size
+        key_group, value_group = self.groups
+        num_groups = self.key_size // key_group + self.value_size // value_group
+        return (self.key_size + self.value_size) * self.bits // 8 + 4 * num_groups
 
     @property
     def token_bytes(self) -> int:
-        return self.num_heads * (self.key_size + self.value_size) * self.dtype.size
+        return self.num_heads * self.row_bytes
 
 
 class DeltaRule(NamedTuple):

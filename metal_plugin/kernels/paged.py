@@ -5,7 +5,7 @@ import mlx.core as mx
 from metal_plugin.kernels.addresses import Addresses, metadata
 from metal_plugin.kernels.attention import Attention, can_write, plan_attention
 from metal_plugin.kernels.interface import PageFormat, Scoring, Unwritten
-from metal_plugin.kernels.shaders import Launch, Launcher, Slab, Template
+from metal_plugin.kernels.shaders import Launch, Launcher, Slab, page_template
 
 
 class ShaderPages:
@@ -14,17 +14,18 @@ class ShaderPages:
     def __init__(self, launcher: Launcher, slab: Slab, layout: PageFormat, block_size: int) -> None:
         self._launcher, self._slab, self.layout = launcher, slab, layout
         self._width = layout.key_size + layout.value_size
-        self._template: Template = [
-            ("T", layout.dtype),
-            ("BLOCK", block_size),
-            ("KV_HEADS", layout.num_heads),
-            ("KEY_SIZE", layout.key_size),
-            ("VALUE_SIZE", layout.value_size),
-        ]
+        self._template = page_template(layout, block_size)
 
     def write(self, keys: mx.array, values: mx.array, at: Addresses, span: int | None) -> None:
-        grid = (self._width, self.layout.num_heads, keys.shape[0])
-        launch = Launch("write", self._slab.page_words, self._template, grid)
+        layout, name, threads = self.layout, "write", self._width
+        if layout.bits:
+            key_group, value_group = layout.groups
+            name, threads = (
+                "quantize",
+                layout.key_size // key_group + layout.value_size // value_group,
+            )
+        grid = (threads, layout.num_heads, keys.shape[0])
+        launch = Launch(name, self._slab.page_words, self._template, grid)
         values = values if values.size else keys  # An empty array has no buffer.
         self._launcher.on_slab(self._slab, launch, keys, values, at.plan(_slots, span))
 

@@ -12,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from metal_plugin.kernels.addresses import Addresses
+from metal_plugin.kernels.encoding import decode, encode
 from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat, Unwritten
 from metal_plugin.kernels.portable_states import PortableStates, Stored
 
@@ -26,21 +27,23 @@ class PortablePages:
         self.layout, self._block_size = layout, block_size
         self._heads = layout.num_heads
         # Keys, then values. Each is [slots * heads, size], so one gather gives any layout.
+        blanks = [mx.zeros(size, layout.dtype) for size in (layout.key_size, layout.value_size)]
         self.arrays = [
-            mx.zeros((num_blocks * block_size * layout.num_heads, size), layout.dtype)
-            for size in (layout.key_size, layout.value_size)
+            mx.zeros((num_blocks * block_size * layout.num_heads, row.size), row.dtype)
+            for row in self._encoded(blanks)
         ]
         mx.eval(self.arrays)
 
     def write(self, keys: mx.array, values: mx.array, at: Addresses, span: int | None) -> None:
         rows = at.plan(_written_rows, self._heads, span)
-        for array, new in zip(self.arrays, (keys, values), strict=True):
+        for array, new in zip(self.arrays, self._encoded([keys, values]), strict=True):
             if new.size:
                 array[rows] = new
 
     def gather(self, at: Addresses, span: int, start: int, stop: int) -> tuple[mx.array, mx.array]:
         rows = _rows(at.slots_of(span, np.arange(start, stop))[None], self._heads)
-        return self.arrays[0][rows], self.arrays[1][rows]
+        keys, values = self._read(rows)
+        return keys, values
 
     def attend(
         self,
@@ -55,7 +58,7 @@ class PortablePages:
         outputs = []
         self._reads.clear()
         for run in at.plan(_runs, self._heads, scoring.window):
-            keys, values = self.arrays[0][run.stored], self.arrays[1][run.stored]
+            keys, values = self._read(run.stored)
             self._reads += (keys, values)
             if scoring.latent:
                 keys, values = mx.concatenate([keys, values], axis=-1), keys
@@ -67,6 +70,18 @@ class PortablePages:
             output = _attention(own, keys, values, run.mask, scoring, sinks).astype(values.dtype)
             outputs.append(output.swapaxes(0, 2) if run.is_prefill else output)
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
+
+    def _encoded(self, pair: list[mx.array]) -> list[mx.array]:
+        if not (bits := self.layout.bits):
+            return pair
+        return [encode(x, bits, group) for x, group in zip(pair, self.layout.groups, strict=True)]
+
+    def _read(self, rows: mx.array) -> list[mx.array]:
+        pair, layout = [array[rows] for array in self.arrays], self.layout
+        if not layout.bits:
+            return pair
+        groups = zip(pair, layout.groups, strict=True)
+        return [decode(x, layout.bits, group, layout.dtype) for x, group in groups]
 
     def block_rows(self, blocks: np.ndarray) -> mx.array:
         per_block = self._block_size * self._heads

@@ -9,6 +9,7 @@ import numpy as np
 from metal_plugin.backend import Backend
 from metal_plugin.batch import Batch, Span
 from metal_plugin.kernels.addresses import Addresses, Moves
+from metal_plugin.kernels.encoding import decode, encode
 from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat, Storage, Unwritten
 from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS, PARTITION
 from metal_plugin.kernels.storage import make_storage
@@ -20,7 +21,11 @@ _TOLERANCE = 0.03
 _STEPS = (
     [(0, 1)],
     [(1, MAX_DECODE_TOKENS)],
+    [(1, 2)],
+    [(1, 4)],
     [(PARTITION + 3, 1)],
+    [(PARTITION, 2)],
+    [(PARTITION, 4)],
     [(PARTITION + 4, MAX_DECODE_TOKENS), (9, 19)],
 )
 _HISTORY = PARTITION + 3
@@ -50,6 +55,11 @@ def check_pages(
             batch = Batch.pack(spans, mx.zeros(rows, mx.int32), [0] * len(spans), has_new=False)
             keys = draw((rows, layout.num_heads, 1, layout.key_size), layout.dtype)
             values = draw((rows, layout.num_heads, 1, layout.value_size), layout.dtype)
+            if layout.bits:  # Onto the levels, or rounding could send the two sides a level apart.
+                keys, values = (
+                    decode(encode(x, layout.bits, group), layout.bits, group, x.dtype)
+                    for x, group in zip((keys, values), layout.groups, strict=True)
+                )
             return Addresses(batch, 0, block_size), (keys, values)
 
         at, new = step([(0, _HISTORY)])

@@ -8,6 +8,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from metal_plugin.kernels.interface import PageFormat
+
 Template = list[tuple[str, Any]]
 Compiler = Callable[..., Callable[..., list[mx.array]]]  # mx.fast.metal_kernel, or the emulator
 
@@ -15,6 +17,7 @@ _FENCE = ((8,), mx.uint32)
 # Each file's inputs and outputs. All but `merge` also take `slab` and `fence`.
 _SIGNATURES = {
     "write": ("keys values slots", ""),
+    "quantize": ("keys values slots", ""),
     "gather": ("tables run", "keys values"),
     "attend": ("queries keys values tables jobs scoring sinks", "outputs weights"),
     "merge": ("partials weights parts", "outputs"),
@@ -23,6 +26,22 @@ _SIGNATURES = {
     "delta": ("moves length queries keys values gates betas", "outputs"),
     "copy": ("pairs", ""),
 }
+
+
+def page_template(layout: PageFormat, block_size: int) -> Template:
+    """What common.metal needs to find a row and read it."""
+    key_group, value_group = layout.groups
+    return [
+        ("T", layout.dtype),
+        ("BLOCK", block_size),
+        ("KV_HEADS", layout.num_heads),
+        ("KEY_SIZE", layout.key_size),
+        ("VALUE_SIZE", layout.value_size),
+        ("BITS", layout.bits),
+        ("KEY_GROUP", key_group),
+        ("VALUE_GROUP", value_group),
+        ("ROW_BYTES", layout.row_bytes),
+    ]
 
 
 def source(name: str) -> str:

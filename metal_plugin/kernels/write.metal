@@ -13,8 +13,7 @@ if (dim == 0 && head == 0 && token == 0) {
 }
 
 const int slot = slots[token];
-device T* row =
-    row_of<T, PAGE_WORDS, BLOCK, KEY_SIZE + VALUE_SIZE>(slab, slot / BLOCK, head, slot % BLOCK);
+device T* row = ROW(slot / BLOCK, head, slot % BLOCK);
 const long source = long(token) * KV_HEADS + head;
 if (dim < KEY_SIZE) {
   row[dim] = keys[source * KEY_SIZE + dim];

@@ -15,10 +15,12 @@ from mlx.utils import tree_map
 from mlx_lm.models import gated_delta
 from mlx_lm.models.cache import ArraysCache
 
+from metal_plugin.batch import Batch
 from metal_plugin.cache.layers import StateLayer
 from metal_plugin.kernels.addresses import Addresses, Moves
 from metal_plugin.kernels.interface import States
 from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS
+from metal_plugin.layers.replay import recorded, replay
 
 
 class _PagedState:
@@ -34,9 +36,9 @@ class StateCache:
         """Nothing is padded."""
 
     @contextmanager
-    def opened(self, spans: range, in_place: bool = False) -> Iterator[ArraysCache]:
+    def opened(self, spans: range, in_place: bool = False, kept: int = 0) -> Iterator[ArraysCache]:
         """mlx-lm's cache for these spans as one batch. What the model leaves in it is stored."""
-        layout, moves = self._layer.layout, self.at.plan(_moves, spans)
+        layout, moves = self._layer.layout, self.at.plan(_moves, spans, kept)
         cache = ArraysCache(self._layer.num_entries)
         for array, entry in enumerate(self._layer.entries if moves.any_read else ()):
             if in_place and layout.delta and layout.delta.array == array:
@@ -50,16 +52,20 @@ class StateCache:
             shape, dtype = layout.shapes[array], layout.dtypes[array]
             if (state.shape, state.dtype) != ((len(spans), *shape), dtype):
                 raise TypeError(f"a recurrent state of {shape} {dtype} became {state.shape}")
-            self._states.write(moves, array, state)
+            if moves.any_written:
+                self._states.write(moves, array, state)
 
 
-def _moves(at: Addresses, spans: range) -> Moves:
+def _moves(at: Addresses, spans: range, kept: int) -> Moves:
     """vLLM keeps a state in the block of its latest token, and leaves earlier ones cached."""
-    before, after = [], []
+    before, after, tentative = [], [], at.batch.tentative
     for index in spans:
         (position, length, _, _), table = at.batch.spans[index], at.tables[index]
         before.append(table.item((position - 1) // at.block_size) if position else -1)
-        after.append(table.item((position + length - 1) // at.block_size))
+        dropped = tentative and not kept and index in tentative.spans
+        after.append(
+            -1 if dropped else table.item((position + (kept or length) - 1) // at.block_size)
+        )
     return Moves(before, after)
 
 
@@ -75,23 +81,43 @@ def call_by_sequence(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     batch = cache.at.batch
     num_rows = len(batch.positions_np)
 
-    def run(spans: range) -> Any:
-        start, stop = batch.cu_rows.item(spans.start), batch.cu_rows.item(spans.stop)
-        length = batch.spans[spans.start].length
+    def run(spans: range, kept: int = 0) -> Any:
+        """On these spans, or with `kept` on that many tokens of a single one."""
+        length = kept or batch.spans[spans.start].length
+        start, count = batch.cu_rows.item(spans.start), len(spans) * length
 
         def unpack(x: Any) -> Any:
             if len(spans) < num_rows and isinstance(x, mx.array) and x.shape[:2] == (num_rows, 1):
-                return x[start:stop].reshape(len(spans), length, *x.shape[2:])
+                return x[start : start + count].reshape(len(spans), length, *x.shape[2:])
             return real if x is cache else x
 
-        with cache.opened(spans, in_place=length <= MAX_DECODE_TOKENS) as real:
+        with cache.opened(spans, in_place=length <= MAX_DECODE_TOKENS, kept=kept) as real:
             output = call(*map(unpack, args), **{name: unpack(x) for name, x in kwargs.items()})
-        if length == 1:
-            return output
-        return tree_map(lambda x: x.reshape(stop - start, 1, *x.shape[2:]), output)
+        return (
+            output if length == 1 else tree_map(lambda x: x.reshape(count, 1, *x.shape[2:]), output)
+        )
 
-    outputs = [run(spans) for spans in cache.at.plan(_equal_lengths)]
+    outputs = [
+        _tentatively(run, spans, batch)
+        if batch.tentative and not batch.tentative.spans.isdisjoint(spans)
+        else run(spans)
+        for spans in cache.at.plan(_equal_lengths)
+    ]
     return outputs[0] if len(outputs) == 1 else tree_map(lambda *xs: mx.concatenate(xs), *outputs)
+
+
+def _tentatively(run: Callable[..., Any], spans: range, batch: Batch) -> Any:
+    output, tape = recorded(partial(run, spans))
+    shape = (len(spans), batch.spans[spans.start].length)
+
+    def keep(span: int, kept: int) -> None:
+        if span in spans:
+            part = (slice(span - spans.start, span - spans.start + 1), slice(kept))
+            replay(partial(run, range(span, span + 1), kept), tape, shape, part)
+
+    assert batch.tentative is not None
+    batch.tentative.keepers.append(keep)
+    return output
 
 
 def _equal_lengths(at: Addresses) -> list[range]:

@@ -5,28 +5,33 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 
 WEIGHTS = "model*.safetensors"  # the files that mlx-lm reads
 
 
-def fetch(config: VllmConfig) -> Path:
-    """The checkpoint's folder, downloaded if the model is a Hugging Face id."""
-    model, load = config.model_config, config.load_config
-    return local_folder(config) or Path(
+def fetch(config: VllmConfig, model: ModelConfig | None = None, *more: str) -> Path:
+    """The served checkpoint's folder, or `model`'s. An id is downloaded, with `more` files."""
+    model, load = model or config.model_config, config.load_config
+    return local_folder(config, model) or Path(
         snapshot_download(
             model.model,
             revision=model.revision,
             cache_dir=load.download_dir,
             token=model.hf_token,
-            allow_patterns=["*.json", WEIGHTS, *(["*.py"] if model.trust_remote_code else [])],
+            allow_patterns=[
+                "*.json",
+                WEIGHTS,
+                *more,
+                *(["*.py"] if model.trust_remote_code else []),
+            ],
             ignore_patterns=load.ignore_patterns,
         )
     )
 
 
-def local_folder(config: VllmConfig) -> Path | None:
-    folder, download_dir = Path(config.model_config.model), config.load_config.download_dir
+def local_folder(config: VllmConfig, model: ModelConfig) -> Path | None:
+    folder, download_dir = Path(model.model), config.load_config.download_dir
     if not folder.is_dir():
         return None
     # Offline, vLLM turns an id into its snapshot in the default cache, wherever the weights went.

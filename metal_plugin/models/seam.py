@@ -103,9 +103,7 @@ class ServedModel:
             PagedCache(layer, store, at)
             if isinstance(layer, AttentionLayer)
             else StateCache(layer, store, at)
-            for layer, store, at in zip(
-                self.layers, pool.stores, pool.addresses(batch), strict=True
-            )
+            for layer, store, at in self._placed(batch, pool)
         ]
 
     def run(self, tokens: mx.array, stand_ins: list[Any], embeds: Embeds | None) -> mx.array:
@@ -115,8 +113,12 @@ class ServedModel:
         self._call(tokens, self.trace.caches(stand_ins), taps)
         return taps.hidden
 
+    def _placed(self, batch: Batch, pool: Pool) -> list[tuple[Any, Any, Any]]:
+        """The pool may go on with a drafter's layers."""
+        return list(zip(self.layers, pool.stores, pool.addresses(batch), strict=False))
+
     def _run_per_sequence(self, batch: Batch, pool: Pool) -> mx.array:
-        layers = list(zip(self.layers, pool.stores, pool.addresses(batch), strict=True))
+        layers = self._placed(batch, pool)
         hidden = {}
         for span in sorted(range(len(batch.spans)), key=lambda span: batch.spans[span].turn):
             start, stop = batch.cu_rows[span : span + 2].tolist()

@@ -51,7 +51,7 @@ def check_model(config: "VllmConfig") -> None:
     if config.additional_config.get(PLAN_ONLY):
         return
     _check_size(model)
-    if folder := local_folder(config):
+    if folder := local_folder(config, model):
         check_weights(folder)
 
 

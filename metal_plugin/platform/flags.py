@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
 from metal_plugin.backend import selected_backend
-from metal_plugin.options import GIVEN, PLAN_ONLY, WIRE
+from metal_plugin.options import GIVEN, KV_BITS, PLAN_ONLY, WIRE
 
 # flag: (where it lands in VllmConfig, the values that we honour)
 _OFF: tuple[Any, ...] = (None, False, [], {})
@@ -22,7 +22,7 @@ _HONOURED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "--enable-dbo": ("parallel_config.enable_dbo", _OFF),
     "--ubatch-size": ("parallel_config.ubatch_size", (0, 1)),
     "--numa-bind": ("parallel_config.numa_bind", _OFF),
-    "--speculative-config": ("speculative_config", _OFF),
+    "--kv-cache-dtype-skip-layers": ("cache_config.kv_cache_dtype_skip_layers", _OFF),
     "--enable-lora": ("lora_config", _OFF),
     "--kv-transfer-config": ("kv_transfer_config", _OFF),
     "--ec-transfer-config": ("ec_transfer_config", _OFF),
@@ -64,8 +64,8 @@ def refuse_unsupported_flags(config: VllmConfig) -> None:
     ]
     model = config.model_config
     dtype = str(model.dtype).removeprefix("torch.")
-    if config.cache_config.cache_dtype not in ("auto", dtype):
-        refused.append(f"--kv-cache-dtype {config.cache_config.cache_dtype} ({dtype} works)")
+    if (name := config.cache_config.cache_dtype) not in (names := ("auto", dtype, *KV_BITS)):
+        refused.append(f"--kv-cache-dtype {name} (these work: {', '.join(names)})")
     # vLLM itself names a CUDA attention backend for some architectures.
     if config.attention_config.backend and model.architecture not in MODELS_CONFIG_MAP:
         refused.append("--attention-backend")

@@ -22,6 +22,8 @@ from metal_plugin.backend import VARIABLE
 from metal_plugin.log import logger
 
 _FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# What vLLM renames a checkpoint to when it takes it for a draft head
+_DRAFT_ARCHITECTURES = ("Qwen3_5MTP", "Qwen3_5MoeMTP", "Gemma4MTPModel")
 
 
 class TextModel(torch.nn.Module, SupportsLoRA, SupportsPP):
@@ -90,7 +92,7 @@ class ConfigParser(vllm_configs.HFConfigParser):
             config.dtype = _stored_dtype(str(model), revision) or declared or torch.bfloat16
 
         config.architectures = config.architectures or ["MLXForCausalLM"]
-        for architecture in config.architectures:
+        for architecture in (*config.architectures, *_DRAFT_ARCHITECTURES):
             match = try_match_architecture_defaults(architecture)
             if match is None or match[1][0] == "generate":
                 # A class, unlike vLLM's lazy entries, needs no subprocess to inspect it.

@@ -4,6 +4,7 @@ A processor sees each sampled token while that is still on the device, so none o
 the host wait.
 """
 
+import copy
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -17,7 +18,7 @@ class Processor:
         raise NotImplementedError
 
     def observe(self, token: mx.array) -> None:
-        """The token that was sampled, as a scalar."""
+        """The token that was sampled, as a scalar. Rebinds, so that a copy is unaffected."""
 
 
 class Bias(Processor):
@@ -91,8 +92,10 @@ class Tail:
         self._patterns = mx.array([[-1] * (width - len(p)) + list(p) for p in patterns])
         self._tokens = mx.array(([-1] * width + list(tokens[-width:]))[-width:])
 
-    def push(self, token: mx.array) -> None:
-        self._tokens = mx.concatenate([self._tokens[1:], token[None]])
+    def pushed(self, token: mx.array) -> "Tail":
+        tail = copy.copy(self)
+        tail._tokens = mx.concatenate([self._tokens[1:], token[None]])
+        return tail
 
     def matches(self) -> mx.array:
         """Whether the sequence ends in each pattern."""
@@ -108,7 +111,7 @@ class BadWords(Processor):
         return logits.at[self._last_tokens].add(mx.where(self._tail.matches(), -mx.inf, 0.0))
 
     def observe(self, token: mx.array) -> None:
-        self._tail.push(token)
+        self._tail = self._tail.pushed(token)
 
 
 def processors_for(

@@ -1,7 +1,9 @@
 """From logits to tokens and their log-probabilities, in vLLM's order."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -31,6 +33,18 @@ class Sampling:
     final_processors: list[Processor]  # which overrule users' processors
     prompt_scorer: PromptScorer | None
 
+    def with_drafts(self, drafts: mx.array) -> list["Sampling"]:
+        """Itself, and then what it would be had it sampled each draft in turn."""
+        states = [self]
+        for index in range(drafts.size):
+            state = copy.copy(states[-1])
+            state.processors = list(map(copy.copy, state.processors))
+            state.final_processors = list(map(copy.copy, state.final_processors))
+            for processor in (*state.processors, *state.final_processors):
+                processor.observe(drafts[index])
+            states.append(state)
+        return states
+
 
 class Sampled(NamedTuple):
     tokens: mx.array  # [rows]
@@ -45,6 +59,7 @@ class Sampler:
         self._rng = np.random.default_rng(None if model.seed is None else model.seed % 2**64)
         self._normalize = model.logprobs_mode.endswith("logprobs")
         self._scores_processed = model.logprobs_mode.startswith("processed")
+        self._masks_each = 1 + config.num_speculative_tokens  # that a grammar has for a request
         self._masked = None
         if model.masked_token_ids:
             self._masked = mx.array(np.isin(np.arange(self._vocabulary), model.masked_token_ids))
@@ -82,14 +97,16 @@ class Sampler:
         positions: Sequence[int],
         grammar: GrammarOutput | None,
     ) -> Sampled:
-        """`positions` are those of the new tokens."""
+        """`positions` are those of the new tokens. A request's rows are neighbours, in order."""
         if not rows:
             return Sampled(mx.zeros(0, mx.int32), [], None)
         if logits.shape[-1] > self._vocabulary:  # A head can be padded.
             logits = logits[:, : self._vocabulary]
         if self._masked is not None:
             logits = mx.where(self._masked, -mx.inf, logits)
-        raw = logits = _apply_grammar(logits, rows, grammar) if grammar else logits
+        if grammar:
+            logits = _apply_grammar(logits, rows, grammar, self._masks_each)
+        raw = logits
 
         outputs = [position - own.num_prompt for own, position in zip(rows, positions, strict=True)]
         logits = _process(logits, [own.processors for own in rows], outputs)
@@ -130,13 +147,16 @@ def _process(
     )
 
 
-def _apply_grammar(logits: mx.array, rows: Sequence[Sampling], grammar: GrammarOutput) -> mx.array:
+def _apply_grammar(
+    logits: mx.array, rows: Sequence[Sampling], grammar: GrammarOutput, masks_each: int
+) -> mx.array:
     """Token t is allowed if bit t % 32 of word t // 32 is set."""
-    masks = {request_id: i for i, request_id in enumerate(grammar.structured_output_request_ids)}
+    ids = grammar.structured_output_request_ids
+    masks = {request_id: count(masks_each * index) for index, request_id in enumerate(ids)}
     bound = [row for row, own in enumerate(rows) if own.request_id in masks]
     if not bound:
         return logits
-    words = grammar.grammar_bitmask[[masks[rows[row].request_id] for row in bound]]
+    words = grammar.grammar_bitmask[[next(masks[rows[row].request_id]) for row in bound]]
     allowed = np.unpackbits(
         words.view(np.uint8), axis=-1, count=logits.shape[-1], bitorder="little"
     )

@@ -28,8 +28,7 @@ class ThinkingBudget(Processor):
         return mx.where(forced, _FORCED, logits)
 
     def observe(self, token: mx.array) -> None:
-        self._markers.push(token)
-        self._progress.push(token)
+        self._markers, self._progress = self._markers.pushed(token), self._progress.pushed(token)
         starts, ends = self._markers.matches()
         spent = mx.where(starts, 0, self._spent + (self._spent >= 0))
         self._spent = mx.where(ends, -1, spent)

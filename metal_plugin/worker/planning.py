@@ -21,6 +21,8 @@ from metal_plugin.models.loading import weight_bytes
 from metal_plugin.models.probe import probe_pool
 from metal_plugin.models.seam import ServedModel, Tier
 from metal_plugin.options import GIVEN
+from metal_plugin.speculate.drafter import Drafter
+from metal_plugin.speculate.pacing import MAX_ROWS
 
 
 class Shape(NamedTuple):
@@ -31,6 +33,7 @@ class Shape(NamedTuple):
     num_logits: int
     step_token: int  # bytes of activations
     tier: Tier = Tier.PAGED
+    draft_rows: int = 0  # of logits, in a step
 
 
 def measure(model: ServedModel) -> Shape:
@@ -51,6 +54,12 @@ def measure(model: ServedModel) -> Shape:
     return Shape(model.layers, weights, model.trace.num_logits, step_token, model.tier)
 
 
+def with_drafter(shape: Shape, drafter: Drafter) -> Shape:
+    weights = 0 if drafter.module is None else weight_bytes(drafter.module)
+    layers = [*shape.layers, *drafter.layers]
+    return shape._replace(layers=layers, weights=shape.weights + weights, draft_rows=MAX_ROWS)
+
+
 def apply_plan(
     shape: Shape, backend: Backend, device: Device, config: VllmConfig
 ) -> tuple[Plan, int]:
@@ -64,6 +73,7 @@ def apply_plan(
         max_context=model.max_model_len,
         step_token=shape.step_token,
         num_logits=shape.num_logits,
+        draft_rows=shape.draft_rows,
         block_size=config.cache_config.block_size,
         # What vLLM's padding and the portable storage add to the bytes that the layers need.
         waste=block_bytes * len(groups) / sum(group.page_size_bytes for group in groups),

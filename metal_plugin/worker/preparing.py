@@ -6,6 +6,7 @@ from pathlib import Path
 from vllm.config import VllmConfig
 
 import shim_torch
+from metal_plugin.cache.quantized import with_cache_dtype
 from metal_plugin.log import logger
 from metal_plugin.memory.device import Device, gib
 from metal_plugin.memory.plan import check_weights_fit
@@ -34,4 +35,5 @@ def prepare_model(folder: Path, device: Device, vllm_config: VllmConfig) -> Serv
     if config.enable_prompt_embeds:
         enable_embeds(model)
     tune(model)
+    model.layers = with_cache_dtype(model.layers, vllm_config.cache_config.cache_dtype)
     return model

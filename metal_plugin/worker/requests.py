@@ -1,6 +1,7 @@
 """The worker's copy of the running requests, kept in step with the scheduler."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -8,6 +9,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 import shim_torch
 from metal_plugin.sampling.sampler import Sampler, Sampling
+from metal_plugin.speculate.drafter import Drafting
 
 
 @dataclass(slots=True, eq=False)
@@ -15,11 +17,12 @@ class Request:
     id: str
     tokens: list[int]  # prompt and output. The latest token may still be on the device.
     prefill_length: int  # it samples once this many tokens are computed
-    num_computed: int
+    num_computed: int  # with the steps in flight, and without the drafts that were rejected
     tables: list[np.ndarray]  # block ids, for each cache group
     sampling: Sampling
     embeds: mx.array | None  # [prompt, hidden]
     is_embed: np.ndarray | None  # [prompt], where those stand in for the tokens
+    drafting: Drafting = field(default_factory=Drafting)
 
 
 class Requests(dict[str, Request]):
@@ -34,16 +37,19 @@ class Requests(dict[str, Request]):
         for new in step.scheduled_new_reqs:
             self[new.req_id] = self._start(new)
         cached = step.scheduled_cached_reqs
-        for request_id, num_computed, new_blocks in zip(
-            cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True
-        ):
-            request = self[request_id]
-            request.num_computed = num_computed
+        # The scheduler's own count of computed tokens takes every draft in flight as accepted.
+        for request_id, new_blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
             if new_blocks is not None:
+                request = self[request_id]
                 request.tables = [
                     np.concatenate([table, np.array(blocks, np.int32)])
                     for table, blocks in zip(request.tables, new_blocks, strict=True)
                 ]
+
+    def room_for_drafts(self, step: SchedulerOutput) -> dict[Any, int]:
+        """The scheduler only reserves the rows. It also pads a new request, which cannot draft."""
+        reserved = ((self[key], len(x)) for key, x in step.scheduled_spec_decode_tokens.items())
+        return {r: count for r, count in reserved if r.num_computed >= r.prefill_length}
 
     def _start(self, new: NewRequestData) -> Request:
         tokens = list(new.prefill_token_ids)  # In one process, that is the scheduler's own.

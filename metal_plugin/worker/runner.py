@@ -1,67 +1,92 @@
-"""The step: update the requests, pack them, run the model, sample, and return early."""
+"""The step: update the requests, draft, pack, run the model, sample, and return early."""
 
 from collections import deque
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
-from metal_plugin.batch import Batch
 from metal_plugin.cache.pool import Pool
 from metal_plugin.models.seam import ServedModel
 from metal_plugin.sampling.sampler import Sampler
+from metal_plugin.speculate.speculator import Speculator
 from metal_plugin.worker.output import StepOutput
-from metal_plugin.worker.packing import pack
-from metal_plugin.worker.requests import Request, Requests
+from metal_plugin.worker.packing import Packed, pack
+from metal_plugin.worker.requests import Requests
 
 
 class Runner:
-    def __init__(self, model: ServedModel, pool: Pool, sampler: Sampler) -> None:
-        self.model, self.pool, self.sampler = model, pool, sampler
+    def __init__(
+        self, model: ServedModel, pool: Pool, sampler: Sampler, speculator: Speculator | None
+    ) -> None:
+        self.model, self.pool, self.sampler, self.speculator = model, pool, sampler, speculator
         self.requests = Requests(sampler)
         self._unsettled: deque[StepOutput] = deque()
-        self._forwarded: tuple[list[str], Batch, list[Request], mx.array] | None = None
+        self._forwarded: tuple[Packed, mx.array] | None = None
 
     def execute(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
         """Build the step's forward pass. Unless the step is empty, `sample` must follow."""
-        self._settle(keep=1)  # The latest step's tokens feed this one on the device.
+        # The latest step's tokens feed this one on the device, unless it is unknown how many count.
+        self.settle(keep=0 if self._unsettled and self._unsettled[-1].has_drafts else 1)
         self.requests.apply(step)
         # Blocks that vLLM lists for zeroing are left alone: nothing reads an unwritten slot.
         if step.kv_cache_block_copies:
             self.pool.storage.copy(step.kv_cache_block_copies)
         if not step.total_num_scheduled_tokens:
             return ModelRunnerOutput(req_ids=[])
-        latest = self._unsettled[-1] if self._unsettled else None
-        batch, requests = pack(self.requests, step, latest)
-        hidden = self.model.backbone(batch, self.pool)
+        drafts = self._draft(step)
+        latest = self._unsettled[-1].in_flight if self._unsettled else None
+        packed = pack(self.requests, step, latest, drafts)
+        hidden = self.model.backbone(packed.batch, self.pool)
         if step.pending_structured_output_tokens:  # `sample` will wait for the latest step.
             self.pool.storage.submit(hidden)
-        self._forwarded = (list(step.num_scheduled_tokens), batch, requests, hidden)
+        self._forwarded = (packed, hidden)
         return None
 
     def sample(self, grammar: GrammarOutput | None) -> StepOutput:
         assert self._forwarded is not None
-        (request_ids, batch, requests, hidden), self._forwarded = self._forwarded, None
-        ends = [span.position + span.length for span in batch.spans]
-        positions = [end for end, r in zip(ends, requests, strict=True) if end >= r.prefill_length]
-        sampling = [r for end, r in zip(ends, requests, strict=True) if end >= r.prefill_length]
-        rows = [request.sampling for request in sampling]
-        if self.sampler.needs_history(rows):
-            self._settle(keep=0)
+        (packed, hidden), self._forwarded = self._forwarded, None
+        if self.sampler.needs_history(packed.rows):
+            self.settle(keep=0)
+        batch, seeds = packed.batch, None
         logits = self.model.head(hidden, batch.logit_rows)
-        sampled = self.sampler.sample(logits, rows, positions, grammar)
+        sampled = self.sampler.sample(logits, packed.rows, packed.positions, grammar)
         done = self.pool.storage.submit(sampled.tokens, *(sampled.scores or ()))
-        self._score_prompts(batch, requests, hidden)
-        self._unsettled.append(StepOutput(request_ids, sampling, sampled, done))
+        if self.speculator and (drafter := self.speculator.drafter).module is not None:
+            seeds = drafter.follow(batch, packed.requests, hidden, sampled.tokens, self.pool)
+            done = self.pool.storage.submit()
+        self._score_prompts(packed, hidden)
+        self._unsettled.append(StepOutput(packed, sampled, done, seeds))
         return self._unsettled[-1]
 
-    def _settle(self, keep: int) -> None:
+    def settle(self, keep: int) -> None:
         while len(self._unsettled) > keep:
             self._unsettled.popleft().settle()
 
-    def _score_prompts(self, batch: Batch, requests: list[Request], hidden: mx.array) -> None:
-        for span, request, row in zip(batch.spans, requests, batch.cu_rows.tolist(), strict=False):
+    def draft_token_ids(self) -> DraftTokenIds:
+        """Within a step, its drafts, for a grammar. Between steps, the rows to reserve for some."""
+        if self._forwarded is not None:
+            drafts = self._forwarded[0].drafts
+            return DraftTokenIds([r.id for r in drafts], [x.tolist() for x in drafts.values()])
+        count = self.speculator.max_drafts if self.speculator else 0
+        return DraftTokenIds(list(self.requests), [[-1] * count for _ in self.requests])
+
+    def _draft(self, step: SchedulerOutput) -> dict[Any, mx.array]:
+        # Users' processors are promised one row for each request.
+        if self.speculator is None or self.sampler.custom.wanted_by:
+            return {}
+        reserved = sum(map(len, step.scheduled_spec_decode_tokens.values()))
+        sizes = (len(step.num_scheduled_tokens), step.total_num_scheduled_tokens - reserved)
+        if not (counts := self.speculator.plan(self.requests.room_for_drafts(step), *sizes)):
+            return {}
+        self.settle(keep=0)
+        return self.speculator.drafter.propose(counts, self.pool)
+
+    def _score_prompts(self, packed: Packed, hidden: mx.array) -> None:
+        rows = packed.batch.cu_rows.tolist()
+        for span, request, row in zip(packed.batch.spans, packed.requests, rows, strict=False):
             if scorer := request.sampling.prompt_scorer:
                 head = partial(self.model.head, hidden[row:])
                 scorer.add_chunk(span.position, span.length, head)

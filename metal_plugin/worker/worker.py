@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 import shim_torch
@@ -26,9 +26,11 @@ from metal_plugin.memory.pressure import watch_pressure
 from metal_plugin.models.checkpoint import fetch
 from metal_plugin.options import WIRE
 from metal_plugin.sampling.sampler import Sampler
+from metal_plugin.speculate.speculator import Speculator
 from metal_plugin.worker.backends import checked_backend
+from metal_plugin.worker.drafters import draft_folder, prepare_drafter
 from metal_plugin.worker.output import StepOutput
-from metal_plugin.worker.planning import apply_plan, measure
+from metal_plugin.worker.planning import apply_plan, measure, with_drafter
 from metal_plugin.worker.preparing import prepare_model
 from metal_plugin.worker.runner import Runner
 
@@ -41,19 +43,28 @@ class MetalWorker(WorkerBase):
         self.device = shim_torch.default_device()
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        self._folder = fetch(self.vllm_config)
+        self._folders = (fetch(self.vllm_config), draft_folder(self.vllm_config))
         self._device = read_device()
-        self.model = prepare_model(self._folder, self._device, self.vllm_config)
-        fit_block_size(self.model.layers, self.vllm_config)
+        self._load()
+        self.layers = [*self.model.layers, *(self.drafter.layers if self.drafter else ())]
+        fit_block_size(self.layers, self.vllm_config)
+
+    def _load(self) -> None:
+        (folder, drafts), config = self._folders, self.vllm_config
+        self.model = prepare_model(folder, self._device, config)
+        self.drafter = prepare_drafter(drafts, self.model, self._device, config)
+
+    def _new_speculator(self) -> Speculator | None:
+        return Speculator(self.drafter, self.layers, self.vllm_config) if self.drafter else None
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
-        return specs.layer_configs(self.model.layers, self.vllm_config)
+        return specs.layer_configs(self.layers, self.vllm_config)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return [specs.LAYOUT]
 
     def determine_available_memory(self) -> int:
-        config, layers = self.vllm_config, self.model.layers
+        config, layers = self.vllm_config, self.layers
         groups = specs.cache_groups(layers, config)
         sizes = {
             name: (group.block_size, spec.page_size_bytes)
@@ -62,7 +73,9 @@ class MetalWorker(WorkerBase):
         }
         pages = [sizes[specs.layer_name(index)] for index in range(len(layers))]
         self.backend = checked_backend(self.backend, layers, pages)
-        self.plan, offered = apply_plan(measure(self.model), self.backend, self._device, config)
+        shape = measure(self.model)
+        shape = with_drafter(shape, self.drafter) if self.drafter else shape
+        self.plan, offered = apply_plan(shape, self.backend, self._device, config)
         return offered
 
     def update_max_model_len(self, max_model_len: int) -> None:
@@ -89,11 +102,11 @@ class MetalWorker(WorkerBase):
                 gib(self._device.free),
             )
         watch_pressure(plan.pool)
-        self._layers = self.model.layers
-        self.runner = Runner(self.model, self._new_pool(), Sampler(self.vllm_config))
+        sampler = Sampler(self.vllm_config)
+        self.runner = Runner(self.model, self._new_pool(), sampler, self._new_speculator())
 
     def _new_pool(self) -> Pool:
-        return Pool.for_vllm(self.backend, self._layers, self._pool_config)
+        return Pool.for_vllm(self.backend, self.layers, self._pool_config)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """The start-up check has compiled the shaders."""
@@ -115,6 +128,9 @@ class MetalWorker(WorkerBase):
             self._failure = error
             raise
 
+    def take_draft_token_ids(self) -> DraftTokenIds:
+        return self.runner.draft_token_ids()
+
     def probe_forward(self) -> str | None:
         """For /health_generate: one token, in the block that vLLM gives to no request."""
         if not (hasattr(self, "model") and hasattr(self.runner, "pool")):
@@ -134,18 +150,19 @@ class MetalWorker(WorkerBase):
         self.discard(("weights", "kv_cache"))
 
     def discard(self, tags: Sequence[str]) -> None:
+        self.runner.settle(keep=0)
         mx.synchronize()
         if "kv_cache" in tags:
             vars(self.runner).pop("pool", None)
         if "weights" in tags:
-            del self.runner.model, self.model
+            del self.runner.model, self.runner.speculator, self.model, self.drafter
         gc.collect()
         mx.clear_cache()
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         if "weights" in (tags or ["weights"]) and not hasattr(self, "model"):
-            self.model = prepare_model(self._folder, self._device, self.vllm_config)
-            self.runner.model = self.model
+            self._load()
+            self.runner.model, self.runner.speculator = self.model, self._new_speculator()
         if "kv_cache" in (tags or ["kv_cache"]) and not hasattr(self.runner, "pool"):
             self.runner.pool = self._new_pool()
 
@@ -184,5 +201,5 @@ class MetalWorker(WorkerBase):
     def shutdown(self) -> None:
         mx.synchronize()
         # vllm.LLM can start another engine in this process while this worker is still held.
-        self.__dict__.pop("runner", None)
-        self.__dict__.pop("model", None)
+        for name in ("runner", "model", "drafter"):
+            self.__dict__.pop(name, None)

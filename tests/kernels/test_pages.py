@@ -14,7 +14,7 @@ from tests.support.pages import TOLERANCE, Contexts, addresses, numpy_of
 
 F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
 
-# KV heads, key size, value size, dtype, block size, query heads, scoring
+# KV heads, key size, value size, dtype, any bits, block size, query heads, scoring
 CASES = {
     "64-f32": (3, 64, 64, F32, 16, 9, {}),
     "64-f16": (2, 64, 64, F16, 16, 2, {}),
@@ -34,6 +34,11 @@ CASES = {
     "wide-window-sinks": (1, 32, 32, F32, 16, 3, {"window": PARTITION + 1, "has_sinks": True}),
     "soft-cap": (2, 64, 64, F32, 16, 4, {"soft_cap": 1.5, "has_sinks": True}),
     "latent": (1, 512, 64, F16, 16, 4, {"latent": True}),
+    "8-bit": (2, 128, 128, BF16, 8, 16, 8, {}),
+    "8-bit-80": (1, 80, 48, F32, 8, 16, 3, {"window": 40}),
+    "4-bit": (2, 128, 128, F32, 4, 16, 2, {}),
+    "4-bit-256": (1, 256, 256, F16, 4, 16, 6, {}),
+    "4-bit-latent": (1, 512, 64, F32, 4, 16, 4, {"latent": True}),
 }
 
 
@@ -84,7 +89,8 @@ def test_a_decode_does_not_depend_on_its_batch_mates(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
-    "shape", [(2, 64, 64, F32), (1, 3, 2, BF16), (3, 256, 128, F16), (1, 8, 0, F32)]
+    "shape",
+    [(2, 64, 64, F32), (1, 3, 2, BF16), (3, 256, 128, F16), (1, 8, 0, F32), (2, 64, 96, F32, 4)],
 )
 def test_gather_returns_what_was_written_and_copied(backend, shape):
     rng = np.random.default_rng(0)

@@ -27,6 +27,22 @@ def test_decode_loads_each_key_and_value_once(group, window):
     assert attended <= loaded <= 1.05 * attended
 
 
+@needs_emulator
+@pytest.mark.parametrize(("group", "size"), [(4, 128), (4, 256), (8, 256)])
+def test_drafts_share_the_loads_of_their_sequence(group, size):
+    layout, length = PageFormat(1, size, size, mx.bfloat16), 32 // group
+    contexts = Contexts(Backend.EMULATED, layout, 64, [(400 - length, length)], 0)
+    assert contexts.bytes_loaded(Scoring(group, size**-0.5)) == 400 * layout.token_bytes
+
+
+@needs_emulator
+@pytest.mark.parametrize(("bits", "share"), [(8, 0.57), (4, 0.32)])
+def test_a_quantized_cache_loads_that_much_less(bits, share):
+    layout, scoring = PageFormat(2, 128, 128, mx.bfloat16, bits), Scoring(8, 128**-0.5)
+    loaded = Contexts(Backend.EMULATED, layout, 64, [(399, 1)], 0).bytes_loaded(scoring)
+    assert 400 * layout.token_bytes <= loaded <= share * 400 * layout._replace(bits=0).token_bytes
+
+
 @pytest.mark.parametrize("kv_heads", [1, 2, 8])
 def test_one_long_stream_fills_the_gpu(kv_heads):
     launches = []

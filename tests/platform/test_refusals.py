@@ -21,7 +21,7 @@ def configure(folder, **options):
         {"pipeline_parallel_size": 2},
         {"data_parallel_size": 2},
         {"enable_lora": True},
-        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+        {"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}},
         {"kv_cache_dtype": "fp8"},
         {"kv_offloading_size": 1},
         {"cpu_offload_gb": 1},

@@ -15,6 +15,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
+from tests.support import drafts
 from tests.support.architectures import config_for
 from tests.support.backends import BACKENDS
 from tests.support.engine import engine, prompt
@@ -287,3 +288,26 @@ def test_embeddings_stand_in_for_their_tokens(checkpoint, name):
 def test_embeddings_are_refused_where_they_cannot_stand_in(checkpoint, name):
     with pytest.raises(ValueError, match="--enable-prompt-embeds for this model"):
         engine(checkpoint(name), enable_prompt_embeds=True).__enter__()
+
+
+@pytest.mark.parametrize("asynchronous", [True, False])
+def test_drafts_keep_to_a_grammar(folder, running, asynchronous):
+    def generate(running):
+        own = [
+            {"structured_outputs": StructuredOutputsParams(json=SCHEMA)},
+            {"structured_outputs": StructuredOutputsParams(regex="[a-f]{9}-[0-9]{9}")},
+            {"allowed_token_ids": [100, 101], "min_tokens": 5},
+        ]
+        params = [SamplingParams(max_tokens=40, seed=1, **settings) for settings in own]
+        outputs = running.generate([[5 + row] for row in range(3)], params)
+        return [[*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs]
+
+    expected = generate(running)
+    options = OPTIONS | drafts.options("ngram") | {"async_scheduling": asynchronous}
+    with engine(folder, running.worker.backend, record=False, **options) as speculating:
+        for accepted in (1, drafts.DRAFTS):
+            with drafts.eager(
+                speculating, drafts.oracle(expected, lambda _, n=accepted: n)
+            ) as made:
+                assert generate(speculating) == expected
+            assert {tokens[0] for tokens, _ in made} == ({5, 6, 7} if asynchronous else {7})

@@ -36,6 +36,16 @@ def attention(queries, keys, values, position, scoring, sinks):
     return (shares / total @ values.swapaxes(0, 1)).swapaxes(0, 1)
 
 
+def quantized(x, bits, group):
+    """To the nearest of evenly spaced levels, whose start and step are 16-bit floats."""
+    groups = numpy_of(x).astype(np.float32).reshape(-1, group)
+    bias = groups.min(-1, keepdims=True).astype(np.float16).astype(np.float32)
+    scale = np.maximum((groups.max(-1, keepdims=True) - bias) / (2**bits - 1), 2.0**-14)
+    scale = scale.astype(np.float16).astype(np.float32)
+    levels = np.clip(np.rint((groups - bias) / scale), 0, 2**bits - 1)
+    return mx.array((levels * scale + bias).reshape(x.shape)).astype(x.dtype)
+
+
 class Contexts:
     """Sequences in shuffled blocks, in a pool whose every other slot holds NaN."""
 
@@ -66,6 +76,14 @@ class Contexts:
             for i in range(2)
         ]
         self.pages.write(*new, self.at, None)
+        if layout.bits:
+            self.history = [
+                [
+                    quantized(x, layout.bits, size)
+                    for x, size in zip(pair, layout.groups, strict=True)
+                ]
+                for pair in self.history
+            ]
 
     def draw(self, *shape):
         return mx.array(self.rng.standard_normal(shape, np.float32)).astype(self.layout.dtype)

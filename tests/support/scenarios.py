@@ -30,7 +30,8 @@ def preemption(running):
     execute = runner.execute
 
     def squeezing(step):
-        decoding = len(step.num_scheduled_tokens) == step.total_num_scheduled_tokens == 3
+        drafts = sum(map(len, step.scheduled_spec_decode_tokens.values()))
+        decoding = len(step.num_scheduled_tokens) == step.total_num_scheduled_tokens - drafts == 3
         if step.preempted_req_ids and held:
             pool.free_blocks(held)
             held.clear()

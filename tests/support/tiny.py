@@ -13,8 +13,10 @@ def build(config, seed=0):
     """Weights large enough that a wrong position or a stale key changes the logits."""
     mx.random.seed(seed)
     model_class, args_class = _get_classes(config)
-    model = model_class(args_class.from_dict(json.loads(json.dumps(config))))
+    return randomize(model_class(args_class.from_dict(json.loads(json.dumps(config)))))
 
+
+def randomize(model):
     def randomized(name, weight):
         if weight.dtype == mx.uint8:  # BitNet packs four ternary weights in a byte.
             return (

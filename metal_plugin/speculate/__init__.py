@@ -1,0 +1,1 @@
+"""Speculation: drafts from a cheaper source, which the step then checks as ordinary rows."""

@@ -1,0 +1,105 @@
+"""Tiny draft heads, and drafts whose fate a test decides."""
+
+import json
+from contextlib import contextmanager
+from unittest import mock
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_vlm.speculative.drafters import gemma4_assistant, qwen3_5_mtp
+
+from metal_plugin.speculate.pacing import Acceptance
+from tests.support import tiny
+from tests.support.architectures import FULL, SLIDING, VOCAB, config_for
+
+DRAFTS = 3
+_QWEN = {"mtp_num_hidden_layers": 1}
+
+
+def _head(package, config):
+    mx.random.seed(1)
+    return tiny.randomize(
+        package.Model(package.ModelConfig.from_dict(json.loads(json.dumps(config))))
+    )
+
+
+def qwen_head(model_type="qwen3_5"):
+    text = config_for(model_type, **_QWEN)["text_config"]
+    config = {"model_type": "qwen3_5_mtp", "text_config": text, "block_size": 3}
+    return config, _head(qwen3_5_mtp, config)
+
+
+def assistant(**changes):
+    own = {"hidden_size": 32, "num_hidden_layers": 2, "layer_types": [SLIDING, FULL]}
+    text = config_for("gemma4", **own, hidden_size_per_layer_input=0)["text_config"]
+    config = {
+        "model_type": "gemma4_assistant",
+        "architectures": ["Gemma4AssistantForCausalLM"],
+        "backbone_hidden_size": 64,
+        "num_centroids": 16,
+        "centroid_intermediate_top_k": 4,
+        "text_config": text,
+    } | changes
+    head = _head(gemma4_assistant, config)
+    if head.masked_embedding is not None:
+        head.masked_embedding.token_ordering = mx.random.permutation(VOCAB).astype(mx.int32)
+    return config, head
+
+
+def save(folder, config, head):
+    return tiny.write(folder, config, dict(tree_flatten(head.parameters())))
+
+
+def qwen_with_head(folder, original, model_type="qwen3_5"):
+    """As Qwen publishes it, with norms stored less 1, or as a conversion to MLX would keep it."""
+    config = config_for(model_type, **_QWEN)
+    weights = dict(tree_flatten(tiny.build(config).parameters()))
+    prefix = "mtp." if original else "language_model.mtp."
+    weights |= {prefix + k: v for k, v in tree_flatten(qwen_head(model_type)[1].parameters())}
+    for name, weight in weights.items() if original else ():
+        if "conv1d" in name:
+            weights[name] = weight.moveaxis(1, 2)
+        elif "norm" in name and "linear_attn" not in name:
+            weights[name] = weight - 1
+    return tiny.write(folder, config, weights)
+
+
+def options(method, model=None, **more):
+    config = {"method": method, "num_speculative_tokens": DRAFTS} | more
+    return {"speculative_config": config | ({"model": str(model)} if model else {})}
+
+
+@contextmanager
+def eager(running, rewrite=None):
+    """Drafts as far as it may. Yields a list that gains (tokens so far, drafts) as it does.
+
+    `rewrite(tokens, count)` gives drafts to take the place of the drafter's own.
+    """
+    drafter, made = running.worker.drafter, []
+    propose = drafter.propose
+
+    def proposing(counts, pool):
+        drafts = propose(counts, pool)
+        if rewrite:
+            drafts = {s: mx.array(rewrite(s.tokens, count)) for s, count in counts.items()}
+        made.extend((stream.tokens[:], own.tolist()) for stream, own in drafts.items())
+        return drafts
+
+    with (
+        mock.patch.object(Acceptance, "worthwhile", lambda self, limit, *_: max(limit, 0)),
+        mock.patch.multiple(drafter, propose=proposing, may_propose=lambda stream: True),
+    ):
+        yield made
+
+
+def oracle(sequences, accepted):
+    """Drafts what `sequences` go on with, and errs after `accepted(position)` of them."""
+
+    def rewrite(tokens, count):
+        known = next((x for x in sequences if x[: len(tokens)] == tokens), tokens)
+        drafts = (known[len(tokens) :] + [0] * count)[:count]
+        if (wrong := accepted(len(tokens))) < count:
+            drafts[wrong] ^= 1
+        return drafts
+
+    return rewrite
