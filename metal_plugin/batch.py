@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -46,17 +46,27 @@ class Tentative(NamedTuple):
         self.keepers.clear()
 
 
+class Bidirectional(NamedTuple):
+    """Positions of one span that also see the later ones among them."""
+
+    span: int
+    start: int
+    stop: int
+    windows_only: bool  # in sliding layers alone
+
+
 @dataclass(frozen=True)
 class Batch:
     spans: Sequence[Span]  # shortest first, so that decodes are neighbours
     cu_rows: np.ndarray  # [spans + 1], the row at which each span starts
     tokens: mx.array  # [rows, 1]
-    positions: mx.array  # [rows]
+    positions: Any  # [rows], as the model's RoPE takes them
     positions_np: np.ndarray
     logit_rows: np.ndarray  # the rows that need logits, ascending
     embeds: Embeds | None
     only_decodes: bool  # one row each, and no span reads what another writes
     tentative: Tentative | None
+    bidirectional: Sequence[Bidirectional] = ()
 
     @classmethod
     def pack(

@@ -82,11 +82,11 @@ def plan_attention(
     if num_decodes := at.plan(count_decodes):
         plans.append(launches(decode_jobs(at, scoring.window, layout.num_heads)))
     if prefills := range(num_decodes, len(at.tables)):
-        plans += prefills if _mlx_fuses(layout, scoring) else [launches(prefill_jobs(at))]
+        plans += prefills if mlx_fuses(layout, scoring) else [launches(prefill_jobs(at))]
     return plans
 
 
-def _mlx_fuses(layout: PageFormat, scoring: Scoring) -> bool:
+def mlx_fuses(layout: PageFormat, scoring: Scoring) -> bool:
     """Whether MLX has a prefill kernel for this on Metal."""
     size = layout.key_size
     if scoring.soft_cap or scoring.latent or size != layout.value_size:

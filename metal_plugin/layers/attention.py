@@ -13,6 +13,7 @@ from metal_plugin.cache.layers import AttentionLayer
 from metal_plugin.kernels.addresses import Addresses
 from metal_plugin.kernels.interface import Pages, Scoring, Unwritten
 from metal_plugin.kernels.pieces import attend_in_pieces
+from metal_plugin.layers.bidirectional import attend_both_ways
 
 
 class Window(NamedTuple):
@@ -66,14 +67,17 @@ class PagedCache:
             window = mask.size
         elif mask is not None:
             raise TypeError("the model builds an attention mask of its own")
-        if queries.shape[0] != self.offset.size or queries.shape[2] != 1:
+        if queries.shape[0] != len(self._at.batch.positions_np) or queries.shape[2] != 1:
             raise TypeError(f"the model attends with queries of shape {queries.shape}")
         scoring = Scoring(
             queries.shape[1], scale, window, soft_cap, sinks is not None, layer.latent
         )
         self.scorings.append(scoring)
         unwritten, self._unwritten = self._unwritten, None
-        return attend_in_pieces(self._pages, queries, self._at, scoring, sinks, unwritten)
+        output = attend_in_pieces(self._pages, queries, self._at, scoring, sinks, unwritten)
+        if self._at.batch.bidirectional:
+            return attend_both_ways(output, queries, self._pages, self._at, scoring)
+        return output
 
 
 def _identity(at: Addresses, size: int, dtype: mx.Dtype) -> mx.array:

@@ -1,16 +1,15 @@
 """Finds a draft head's weights, in the target's checkpoint or in one of their own."""
 
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 from mlx_lm.utils import load_config
 
+from metal_plugin.models.configs import as_mlx_reads
 from metal_plugin.models.heads import AssistantHead, MtpHead
 from metal_plugin.models.seam import ServedModel, Tier
+from metal_plugin.models.vlm import INSTALL, has_vlm, import_vlm, load_part
 
 MTP_FILES = "*mtp*.safetensors"  # where some checkpoints keep the head that they hold
 _QWEN = ("qwen3_5", "qwen3_5_moe")
@@ -45,17 +44,17 @@ def check_head(head: dict[str, Any], target: dict[str, Any]) -> None:
                 f"The MTP head's {name} is {size}, and the model's is {wanted}. Use the head "
                 "that was released for this model."
             )
-    if find_spec("mlx_vlm") is None:
-        raise ValueError("The `mtp` method needs mlx-vlm. Run: pip install 'metal-plugin[vlm]'")
+    if not has_vlm():
+        raise ValueError(f"The `mtp` method needs mlx-vlm. {INSTALL}")
 
 
 def load_head(folder: Path, target: ServedModel, dtype: mx.Dtype) -> MtpHead | AssistantHead:
     """Its weights have not been read yet."""
     if target.tier is not Tier.PAGED:
         raise ValueError("The `mtp` method needs a model on the paged tier. Use `ngram`.")
-    config = load_config(folder)
+    config = as_mlx_reads(load_config(folder))
     name, _ = _HEADS[config["model_type"]]
-    package = import_module(f"mlx_vlm.speculative.drafters.{name}")
+    package = import_vlm(f"speculative.drafters.{name}")
     config.setdefault("text_config", dict(config))
     module = package.Model(package.ModelConfig.from_dict(config))
     weights = {
@@ -63,18 +62,15 @@ def load_head(folder: Path, target: ServedModel, dtype: mx.Dtype) -> MtpHead | A
     }
     if config["model_type"] in _QWEN:
         weights = _inner_head(weights, folder)
-    weights = module.sanitize(weights)
-    if quantization := config.get("quantization"):
-        _quantize(module, quantization, weights)
     try:
-        module.load_weights(list(weights.items()))
+        load_part(
+            module, module.sanitize(weights), config, dtype, ("", "mtp.", "language_model.mtp.")
+        )
     except ValueError as error:
         raise ValueError(
             f"mlx-vlm cannot load the MTP head in {folder}: {error} Give a head in MLX's format "
             'or in 16 bits as "model" in --speculative-config.'
         ) from error
-    module.set_dtype(dtype)
-    module.eval()
     return (
         MtpHead(module, target, dtype) if name == "qwen3_5_mtp" else AssistantHead(module, target)
     )
@@ -92,13 +88,3 @@ def _inner_head(weights: dict[str, mx.array], folder: Path) -> dict[str, mx.arra
             'the separate MTP drafter of this model as "model" in --speculative-config.'
         )
     return head
-
-
-def _quantize(module: nn.Module, settings: dict[str, Any], weights: dict[str, mx.array]) -> None:
-    def choose(path: str, layer: nn.Module) -> Any:
-        names = (path, f"mtp.{path}", f"language_model.mtp.{path}")
-        own = next((settings[name] for name in names if name in settings), True)
-        return f"{path}.scales" in weights and own
-
-    usual = {key: settings[key] for key in ("group_size", "bits", "mode") if key in settings}
-    nn.quantize(module, **usual, class_predicate=choose)

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from metal_plugin.hooks import Conversion
 from metal_plugin.models.checkpoint import check_weights
+from metal_plugin.models.configs import as_mlx_reads
 from metal_plugin.models.formats.common import refuse
 from metal_plugin.models.formats.converting import converting_classes
 from metal_plugin.models.plugins import plugin_hooks
@@ -25,7 +26,7 @@ def check_config(config: dict[str, Any], trust_remote_code: bool) -> Conversion 
     """Refuse what cannot be loaded. Returns the conversion that the weights need, if any."""
     conversion: Conversion | None = plugin_hooks().metal_checkpoint_format(config=config)
     if not config.get("model_file"):
-        _check_architecture(config)
+        _check_architecture(config | (conversion.config if conversion else {}))
     elif not trust_remote_code:
         raise ValueError(
             f"The checkpoint defines its model in {config['model_file']}. "
@@ -52,7 +53,7 @@ def build_module(
 ) -> nn.Module:
     """The model in `dtype`, with weights that have not been read yet."""
     check_weights(folder)
-    config = with_legacy_rope(merged(load_config(folder), overrides))
+    config = as_mlx_reads(merged(load_config(folder), overrides))
     classes = _get_classes
     if conversion := check_config(config, trust_remote_code):
         config |= conversion.config
@@ -102,19 +103,6 @@ def merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
         if key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict)
     }
     return config | overrides | nested
-
-
-def with_legacy_rope(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 saves `rope_parameters`, which most of mlx-lm's models would ignore."""
-    if isinstance(config.get("text_config"), dict):
-        config = config | {"text_config": with_legacy_rope(config["text_config"])}
-    rope = config.get("rope_parameters")
-    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
-        return config
-    legacy = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    if rope.get("rope_type", rope.get("type", "default")) != "default":
-        legacy["rope_scaling"] = config.get("rope_scaling") or dict(rope)
-    return config | legacy
 
 
 def _cast(module: nn.Module, dtype: mx.Dtype) -> None:

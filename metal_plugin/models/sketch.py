@@ -7,7 +7,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.utils import _get_classes
 
-from metal_plugin.models.loading import check_config, with_legacy_rope
+from metal_plugin.models.configs import as_mlx_reads
+from metal_plugin.models.loading import check_config
 
 
 def sketch_module(config: dict[str, Any], dtype: mx.Dtype) -> nn.Module:
@@ -15,7 +16,7 @@ def sketch_module(config: dict[str, Any], dtype: mx.Dtype) -> nn.Module:
 
     Every layer that can be quantized is taken to be, so its size errs on the small side.
     """
-    config = with_legacy_rope(config)
+    config = as_mlx_reads(config)
     stored = config.get("quantization") or config.get("quantization_config")
     if conversion := check_config(config, trust_remote_code=False):
         config |= conversion.config

@@ -42,10 +42,12 @@ class MetalPlatform(Platform):
             from metal_plugin.platform.eos import add_eos_ids
             from metal_plugin.platform.flags import refuse_unsupported_flags
             from metal_plugin.platform.speculation import check_speculation
+            from metal_plugin.platform.vision import configure_images
 
             refuse_unsupported_flags(vllm_config)
             check_model(vllm_config)
             check_speculation(vllm_config)
+            configure_images(vllm_config)
             cls._vocabulary = vllm_config.model_config.get_vocab_size()
             add_eos_ids(vllm_config.model_config)
             # Unless the user chose a length, fit it to the pool instead of failing to start.

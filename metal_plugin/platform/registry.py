@@ -91,12 +91,15 @@ class ConfigParser(vllm_configs.HFConfigParser):
         if "quantization" in saved or declared is None:
             config.dtype = _stored_dtype(str(model), revision) or declared or torch.bfloat16
 
+        from metal_plugin.platform.vision import with_images  # which imports MLX
+
         config.architectures = config.architectures or ["MLXForCausalLM"]
         for architecture in (*config.architectures, *_DRAFT_ARCHITECTURES):
             match = try_match_architecture_defaults(architecture)
             if match is None or match[1][0] == "generate":
                 # A class, unlike vLLM's lazy entries, needs no subprocess to inspect it.
-                ModelRegistry.register_model(architecture, TextModel)
+                stub = with_images(TextModel, architecture, saved, str(model), revision)
+                ModelRegistry.register_model(architecture, stub)
 
         visible = {key: saved[key] for key in saved if key != "quantization_config"}
         if modelopt := get_hf_file_to_dict("hf_quant_config.json", model, revision):

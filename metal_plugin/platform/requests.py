@@ -51,7 +51,7 @@ REFUSED = [
 def refuse_unsupported_request(inputs: Any, params: Any, vocabulary: int) -> None:
     if not isinstance(params, SamplingParams):
         raise VLLMValidationError("metal-plugin serves text generation only, not pooling.")
-    if inputs["type"] not in ("token", "embeds"):
+    if inputs["type"] not in ("token", "embeds", "multimodal"):
         raise VLLMValidationError("metal-plugin takes only text, token and embedding prompts.")
     for name in REFUSED:
         if getattr(params, name):

@@ -34,6 +34,8 @@ class Shape(NamedTuple):
     step_token: int  # bytes of activations
     tier: Tier = Tier.PAGED
     draft_rows: int = 0  # of logits, in a step
+    scratch: int = 0  # bytes that a feature needs beside the model's
+    least_step: int = 0
 
 
 def measure(model: ServedModel) -> Shape:
@@ -86,7 +88,13 @@ def apply_plan(
     elif backend is not Backend.METAL:
         scores = score_bytes([s for x in attention for s in x.scorings], model.max_model_len)
         needs = replace(needs, scratch=needs.scratch + scores)
-    plan = plan_memory(device, needs, _flags(config, block_bytes))
+    needs, flags = (
+        replace(needs, scratch=needs.scratch + shape.scratch),
+        _flags(config, block_bytes),
+    )
+    plan = plan_memory(device, needs, flags)
+    if flags.step is None and plan.step < shape.least_step:
+        plan = plan_memory(device, needs, replace(flags, step=shape.least_step))
 
     scheduler = config.scheduler_config
     scheduler.max_num_seqs, scheduler.max_num_batched_tokens = plan.concurrency, plan.step

@@ -1,6 +1,7 @@
 """The step: update the requests, draft, pack, run the model, sample, and return early."""
 
 from collections import deque
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from metal_plugin.cache.pool import Pool
 from metal_plugin.models.seam import ServedModel
 from metal_plugin.sampling.sampler import Sampler
 from metal_plugin.speculate.speculator import Speculator
+from metal_plugin.tasks.feature import Feature
 from metal_plugin.worker.output import StepOutput
 from metal_plugin.worker.packing import Packed, pack
 from metal_plugin.worker.requests import Requests
@@ -19,10 +21,15 @@ from metal_plugin.worker.requests import Requests
 
 class Runner:
     def __init__(
-        self, model: ServedModel, pool: Pool, sampler: Sampler, speculator: Speculator | None
+        self,
+        model: ServedModel,
+        pool: Pool,
+        sampler: Sampler,
+        speculator: Speculator | None,
+        features: Sequence[Feature],
     ) -> None:
         self.model, self.pool, self.sampler, self.speculator = model, pool, sampler, speculator
-        self.requests = Requests(sampler)
+        self.requests, self.features = Requests(sampler), features
         self._unsettled: deque[StepOutput] = deque()
         self._forwarded: tuple[Packed, mx.array] | None = None
 
@@ -31,6 +38,8 @@ class Runner:
         # The latest step's tokens feed this one on the device, unless it is unknown how many count.
         self.settle(keep=0 if self._unsettled and self._unsettled[-1].has_drafts else 1)
         self.requests.apply(step)
+        for feature in self.features:
+            feature.update(step)
         # Blocks that vLLM lists for zeroing are left alone: nothing reads an unwritten slot.
         if step.kv_cache_block_copies:
             self.pool.storage.copy(step.kv_cache_block_copies)
@@ -39,7 +48,10 @@ class Runner:
         drafts = self._draft(step)
         latest = self._unsettled[-1].in_flight if self._unsettled else None
         packed = pack(self.requests, step, latest, drafts)
-        hidden = self.model.backbone(packed.batch, self.pool)
+        batch = packed.batch
+        for feature in self.features:
+            batch = feature.prepare(batch, [request.id for request in packed.requests])
+        hidden = self.model.backbone(batch, self.pool)
         if step.pending_structured_output_tokens:  # `sample` will wait for the latest step.
             self.pool.storage.submit(hidden)
         self._forwarded = (packed, hidden)

@@ -27,12 +27,14 @@ from metal_plugin.models.checkpoint import fetch
 from metal_plugin.options import WIRE
 from metal_plugin.sampling.sampler import Sampler
 from metal_plugin.speculate.speculator import Speculator
+from metal_plugin.tasks.feature import Feature
 from metal_plugin.worker.backends import checked_backend
 from metal_plugin.worker.drafters import draft_folder, prepare_drafter
 from metal_plugin.worker.output import StepOutput
 from metal_plugin.worker.planning import apply_plan, measure, with_drafter
 from metal_plugin.worker.preparing import prepare_model
 from metal_plugin.worker.runner import Runner
+from metal_plugin.worker.vision import prepare_images, with_images
 
 
 class MetalWorker(WorkerBase):
@@ -53,6 +55,10 @@ class MetalWorker(WorkerBase):
         (folder, drafts), config = self._folders, self.vllm_config
         self.model = prepare_model(folder, self._device, config)
         self.drafter = prepare_drafter(drafts, self.model, self._device, config)
+        self.images = prepare_images(folder, self.model, config)
+
+    def _features(self) -> list[Feature]:
+        return [self.images] if self.images else []
 
     def _new_speculator(self) -> Speculator | None:
         return Speculator(self.drafter, self.layers, self.vllm_config) if self.drafter else None
@@ -75,6 +81,7 @@ class MetalWorker(WorkerBase):
         self.backend = checked_backend(self.backend, layers, pages)
         shape = measure(self.model)
         shape = with_drafter(shape, self.drafter) if self.drafter else shape
+        shape = with_images(shape, self.images, config) if self.images else shape
         self.plan, offered = apply_plan(shape, self.backend, self._device, config)
         return offered
 
@@ -103,7 +110,9 @@ class MetalWorker(WorkerBase):
             )
         watch_pressure(plan.pool)
         sampler = Sampler(self.vllm_config)
-        self.runner = Runner(self.model, self._new_pool(), sampler, self._new_speculator())
+        self.runner = Runner(
+            self.model, self._new_pool(), sampler, self._new_speculator(), self._features()
+        )
 
     def _new_pool(self) -> Pool:
         return Pool.for_vllm(self.backend, self.layers, self._pool_config)
@@ -156,6 +165,7 @@ class MetalWorker(WorkerBase):
             vars(self.runner).pop("pool", None)
         if "weights" in tags:
             del self.runner.model, self.runner.speculator, self.model, self.drafter
+            self.runner.features, self.images = [], None
         gc.collect()
         mx.clear_cache()
 
@@ -163,6 +173,7 @@ class MetalWorker(WorkerBase):
         if "weights" in (tags or ["weights"]) and not hasattr(self, "model"):
             self._load()
             self.runner.model, self.runner.speculator = self.model, self._new_speculator()
+            self.runner.features = self._features()
         if "kv_cache" in (tags or ["kv_cache"]) and not hasattr(self.runner, "pool"):
             self.runner.pool = self._new_pool()
 
@@ -193,7 +204,8 @@ class MetalWorker(WorkerBase):
         return self.model.module
 
     def reset_encoder_cache(self) -> None:
-        """There is no encoder, but vLLM calls this whenever it pauses."""
+        if self.images:
+            self.images.encoded.clear()
 
     def synchronize_device(self) -> None:
         mx.synchronize()
@@ -201,5 +213,5 @@ class MetalWorker(WorkerBase):
     def shutdown(self) -> None:
         mx.synchronize()
         # vllm.LLM can start another engine in this process while this worker is still held.
-        for name in ("runner", "model", "drafter"):
+        for name in ("runner", "model", "drafter", "images"):
             self.__dict__.pop(name, None)

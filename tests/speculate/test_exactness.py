@@ -27,7 +27,8 @@ def speculating(checkpoint, folder, method, name, backend="portable", **more):
         model = drafts.save(
             folder, *(drafts.assistant() if name == "gemma4" else drafts.qwen_head())
         )
-    options = scenarios.OPTIONS | drafts.options(method, model) | more
+    lookup = {} if model else {"prompt_lookup_min": 1}
+    options = scenarios.OPTIONS | drafts.options(method, model, **lookup) | more
     return engine(checkpoint(name), backend, **options)
 
 
@@ -106,7 +107,7 @@ def test_a_seed_gives_the_same_tokens_and_logprobs(checkpoint, tmp_path):
 @pytest.mark.parametrize("sampling", ["greedy", "probabilistic"])
 def test_sampled_tokens_follow_the_targets_distribution(checkpoint, sampling):
     """Chi-square over whole replies, whose last two tokens each come with or after a draft."""
-    allowed, start, count, temperature = [7, 8, 9], prompt(0, 6), 900, 1.5
+    allowed, start, count, temperature = [7, 8, 9], prompt(0, 6), 1200, 2.0
     draft = checkpoint("llama", num_hidden_layers=2)
     options = drafts.options("draft_model", draft, draft_sample_method=sampling)
     with engine(checkpoint("llama"), record=False, max_num_seqs=8, **options) as running:
@@ -125,5 +126,5 @@ def test_sampled_tokens_follow_the_targets_distribution(checkpoint, sampling):
     shares = np.array(mx.softmax(logits[:, -4:-1, allowed[0] : allowed[-1] + 1] / temperature, -1))
     expected = count * np.take_along_axis(shares, paths[..., None], -1).prod((1, 2))
     observed = (replies[:, None] == paths).all(-1).sum(0)
-    assert expected.min() > 1
+    assert expected.min() > 2
     assert ((observed - expected) ** 2 / expected).sum() < 54.05  # 26 degrees, p = 0.001

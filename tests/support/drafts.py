@@ -6,8 +6,8 @@ from unittest import mock
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
-from mlx_vlm.speculative.drafters import gemma4_assistant, qwen3_5_mtp
 
+from metal_plugin.models.vlm import import_vlm
 from metal_plugin.speculate.pacing import Acceptance
 from tests.support import tiny
 from tests.support.architectures import FULL, SLIDING, VOCAB, config_for
@@ -16,7 +16,8 @@ DRAFTS = 3
 _QWEN = {"mtp_num_hidden_layers": 1}
 
 
-def _head(package, config):
+def _head(name, config):
+    package = import_vlm(f"speculative.drafters.{name}")
     mx.random.seed(1)
     return tiny.randomize(
         package.Model(package.ModelConfig.from_dict(json.loads(json.dumps(config))))
@@ -26,7 +27,7 @@ def _head(package, config):
 def qwen_head(model_type="qwen3_5"):
     text = config_for(model_type, **_QWEN)["text_config"]
     config = {"model_type": "qwen3_5_mtp", "text_config": text, "block_size": 3}
-    return config, _head(qwen3_5_mtp, config)
+    return config, _head("qwen3_5_mtp", config)
 
 
 def assistant(**changes):
@@ -40,7 +41,7 @@ def assistant(**changes):
         "centroid_intermediate_top_k": 4,
         "text_config": text,
     } | changes
-    head = _head(gemma4_assistant, config)
+    head = _head("gemma4_assistant", config)
     if head.masked_embedding is not None:
         head.masked_embedding.token_ordering = mx.random.permutation(VOCAB).astype(mx.int32)
     return config, head

@@ -1,0 +1,1 @@
+"""What the worker does besides plain text generation."""

@@ -1,0 +1,1 @@
+"""Images: their towers, their positions, and their place among the rows of a step."""

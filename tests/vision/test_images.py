@@ -1,0 +1,102 @@
+"""Tiny vision models through the real engine, against transformers."""
+
+import numpy as np
+import pytest
+from vllm import SamplingParams
+
+from tests.support import drafts, pictures
+from tests.support.backends import BACKENDS, SHADERS
+from tests.support.engine import engine
+from tests.support.pictures import MODELS, picture, their_logprobs, words
+
+OPTIONS = {"skip_tokenizer_init": False, "block_size": 16, "max_model_len": 1024, "record": False}
+PARAMS = SamplingParams(
+    temperature=0, max_tokens=4, logprobs=5, allowed_token_ids=list(range(8, 108))
+)
+RED, BLUE, TALL = picture("red"), picture("blue"), picture("green", "square", (40, 88))
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    made = {}
+
+    def get(name):
+        if name not in made:
+            folder = tmp_path_factory.mktemp(name)
+            made[name] = (folder, *pictures.save(folder, name))
+        return made[name]
+
+    return get
+
+
+def check(running, theirs, *requests):
+    prompts = [
+        {"prompt": text} | ({"multi_modal_data": {"image": images}} if images else {})
+        for text, images in requests
+    ]
+    outputs = running.llm.generate(prompts, PARAMS, use_tqdm=False)
+    for (text, images), output in zip(requests, outputs, strict=True):
+        reply = output.outputs[0]
+        expected = their_logprobs(*theirs, text, images, reply.token_ids)
+        errors = [
+            own.logprob - row[token]
+            for row, top in zip(expected, reply.logprobs, strict=True)
+            for token, own in top.items()
+        ]
+        assert np.abs(errors).max() < 2e-3
+    return [output.num_cached_tokens for output in outputs]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", MODELS)
+def test_logprobs_are_those_of_transformers(saved, name, backend):
+    folder, *theirs = saved(name)
+    mark, start = MODELS[name][1], words(0, 37)
+    with engine(folder, backend, max_num_batched_tokens=80, **OPTIONS) as running:
+        tower, encoded = running.worker.images, []
+        encode = tower._encode
+        tower._encode = lambda item: encoded.append(item) or encode(item)
+
+        # Steps end inside an image, or before it where it must stay whole.
+        one = f"{start} {mark} {words(1, 40)}"
+        two = f"{words(2, 3)} {mark} {words(3, 2)} {mark} {words(4, 5)}"
+        check(running, theirs, (one, [RED]), (words(5, 9), []), (two, [TALL, RED]))
+        assert len(encoded) == 2
+
+        (hit,) = check(running, theirs, (f"{one} {mark} {words(6, 3)}", [RED, TALL]))
+        assert hit > 37 + 36 and len(encoded) <= 3
+        (other,) = check(running, theirs, (one, [BLUE]))
+        assert other <= 37
+
+
+@pytest.mark.parametrize("backend", SHADERS[:1])
+def test_with_drafts_and_after_sleep(saved, tmp_path, backend):
+    folder, *theirs = saved("qwen3_5")
+    options = drafts.options("draft_model", folder) | {"enable_sleep_mode": True}
+    request = (f"{words(0, 5)} {MODELS['qwen3_5'][1]} {words(1, 5)}", [TALL])
+    with engine(folder, backend, **OPTIONS, **options) as running:
+        with drafts.eager(running) as made:
+            check(running, theirs, request)
+        assert made
+        running.llm.sleep(1)
+        running.llm.wake_up()
+        check(running, theirs, request)
+
+
+def test_the_plan_counts_the_tower_unless_it_is_left_out(saved):
+    folder, *theirs = saved("gemma4")
+    with engine(folder, **OPTIONS) as running:
+        both = running.worker.plan
+    with engine(folder, language_model_only=True, **OPTIONS) as running:
+        check(running, theirs, (words(0, 9), []))
+        assert running.worker.images is None
+        assert running.worker.plan.weights < both.weights
+        assert running.worker.plan.activations < both.activations
+
+
+def test_a_model_with_no_tower_here_refuses_an_image(checkpoint):
+    prompt = {"prompt_token_ids": [5, 6], "multi_modal_data": {"image": RED}}
+    with engine(checkpoint("qwen2_vl")) as running:
+        with pytest.raises(Exception, match="text-only model"):
+            running.llm.generate(prompt, PARAMS, use_tqdm=False)
+        running.check([[5, 6]])
