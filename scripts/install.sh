@@ -46,7 +46,8 @@ done
 "$python" -m venv --clear "$venv"
 "$venv/bin/python" -m pip install --quiet uv
 install() {
-  "$venv/bin/uv" pip install --python "$venv" --constraint scripts/constraints.txt "$@"
+  "$venv/bin/uv" pip install --python "$venv" --constraint scripts/constraints.txt \
+    --compile-bytecode "$@"
 }
 
 # Prints the address of the macOS wheel among a vLLM release's files, if one suits this Python.
@@ -79,5 +80,5 @@ if [[ $system != Darwin ]] || ! wheel=$(released_wheel "$version" 2>/dev/null); 
     --wheel-dir "$venv/wheels" "vllm==$version"
   wheel=$(echo "$venv"/wheels/vllm-*.whl)
 fi
-install --compile-bytecode "$wheel" --editable '.[dev]'
+install "$wheel" --editable '.[dev]'
 echo "$wanted" >"$venv/installed"
