@@ -154,7 +154,7 @@ class _Contest:
         sides: dict[str, Any] = {}
         for name, (_, *kept) in ((n, f) for n, f in figures.items() if n not in absent):
             sides[name] = summary(kept) | {"rounds": kept}
-            if name != OURS:
+            if name != OURS and name not in servers:  # whose times include HTTP, and ours do not
                 sides[name]["our_speedup"] = summary(
                     [
                         {rate: a[rate] / b[rate] for rate in _RATES if rate in a and rate in b}

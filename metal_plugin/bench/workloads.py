@@ -56,6 +56,7 @@ def standard_workloads(
         Workload("agent", (-(-context // 4),), max_tokens, (-(-context // 64),) * 3),
         Workload("sampled", (_PROMPT,), max_tokens, temperature=0.7, top_p=0.9),
         Workload("copy", (), max_tokens, text=COPY),
-        Workload("prose", (), max_tokens, text=PROSE),
+        # Sampled, since a small model's greedy text soon repeats itself.
+        Workload("prose", (), max_tokens, temperature=0.9, top_p=0.95, text=PROSE),
     ]
     return {workload.name: workload for workload in workloads}

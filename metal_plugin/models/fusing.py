@@ -5,6 +5,7 @@ copy each part, which costs the launches that fusing saves.
 """
 
 import copy
+import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -23,8 +24,11 @@ _ALIGNMENT = 16  # of each part, so that kernels can load vectors from it
 
 
 def fuse_projections(module: nn.Module) -> None:
-    for members in _siblings(module):
+    groups = _siblings(module)
+    gc.collect()  # The unevaluated graphs of earlier traces would keep the replaced weights.
+    for members in groups:
         fused = _Fused(members)
+        mx.clear_cache()  # So would MLX, whose cache has no limit yet.
         for index, member in enumerate(members):
             intercept(member, partial(fused.part, index))
 
