@@ -10,7 +10,7 @@ def as_mlx_reads(config: Config) -> Config:
     if isinstance(text := config.get("text_config"), dict):
         shared = {key: own[key] for own in (config, text) for key in _AT_BOTH_LEVELS if key in own}
         config = shared | config | {"text_config": as_mlx_reads(shared | text)}
-    return config | _rope(config) | _gemma4_heads(config)
+    return config | _rope(config) | _gemma4_heads(config) | _qwen_experts(config)
 
 
 def _rope(config: Config) -> Config:
@@ -22,6 +22,15 @@ def _rope(config: Config) -> Config:
     if rope.get("rope_type", rope.get("type", "default")) != "default":
         legacy["rope_scaling"] = config.get("rope_scaling") or dict(rope)
     return legacy
+
+
+def _qwen_experts(config: Config) -> Config:
+    if not str(config.get("model_type")).startswith("qwen3") or "num_local_experts" not in config:
+        return {}
+    return {
+        "num_experts": config["num_local_experts"],
+        "norm_topk_prob": config.get("norm_topk_prob", True),
+    }
 
 
 def _gemma4_heads(config: Config) -> Config:

@@ -39,11 +39,11 @@ def with_images(
     ):
         return stub
     if not has_vlm():
-        logger.warning_once("Serving text alone, since images need mlx-vlm. %s", INSTALL)
+        logger.warning("Serving text alone, since images need mlx-vlm. %s", INSTALL)
         return stub
     names = get_safetensors_params_metadata(model, revision=revision)
     if names and not any(map(TOWER_WEIGHT.search, names)):
-        logger.warning_once("Serving text alone, since %s has no vision weights.", model)
+        logger.warning("Serving text alone, since %s has no vision weights.", model)
         return stub
     return _image_model(stub, getattr(import_module(f"vllm.{family.vllm_module}"), architecture))
 

@@ -47,7 +47,7 @@ def _qwen(name):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_interleaved": True}
     vision = _TOWER | {"depth": 3, "num_heads": 2, "out_hidden_size": 64, "patch_size": 4}
     vision["num_position_embeddings"] = 64
-    if name == "qwen3_5":
+    if name.startswith("qwen3_5"):
         text = {"layer_types": ["linear_attention", "full_attention"] * 2, "num_hidden_layers": 4}
         text |= {
             "linear_num_key_heads": 1,
@@ -60,6 +60,10 @@ def _qwen(name):
         text, rope["mrope_section"] = {"num_hidden_layers": 3}, [4, 2, 2]
         vision["deepstack_visual_indexes"] = [0, 1]
     text = _TEXT | text | {"rope_parameters": rope}
+    if name.endswith("moe"):
+        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+        text |= {"tie_word_embeddings": False}
+        text |= {"shared_expert_intermediate_size": 32} if "3_5" in name else {}
     config = transformers.AutoConfig.for_model(name, text_config=text, vision_config=vision, **ids)
     pixels = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 2**14}}
     return config, transformers.Qwen3VLProcessor(
@@ -111,6 +115,8 @@ QWEN_MARK = "<|vision_start|><|image_pad|><|vision_end|>"
 MODELS = {
     "qwen3_5": (_qwen, QWEN_MARK),
     "qwen3_vl": (_qwen, QWEN_MARK),
+    "qwen3_5_moe": (_qwen, QWEN_MARK),
+    "qwen3_vl_moe": (_qwen, QWEN_MARK),
     "gemma3": (_gemma3, "<start_of_image>"),
     "gemma4": (_gemma4, "<|image|>"),
 }

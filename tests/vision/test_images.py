@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from vllm import SamplingParams
 
+from metal_plugin.worker.planning import Shape
+from metal_plugin.worker.vision import with_images
 from tests.support import drafts, pictures
 from tests.support.backends import BACKENDS, SHADERS
 from tests.support.engine import engine
@@ -47,8 +49,9 @@ def check(running, theirs, *requests):
     return [output.num_cached_tokens for output in outputs]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name, backend", [(x, y) for x in MODELS for y in (BACKENDS[:1] if "moe" in x else BACKENDS)]
+)
 def test_logprobs_are_those_of_transformers(saved, name, backend):
     folder, *theirs = saved(name)
     mark, start = MODELS[name][1], words(0, 37)
@@ -61,10 +64,11 @@ def test_logprobs_are_those_of_transformers(saved, name, backend):
         one = f"{start} {mark} {words(1, 40)}"
         two = f"{words(2, 3)} {mark} {words(3, 2)} {mark} {words(4, 5)}"
         check(running, theirs, (one, [RED]), (words(5, 9), []), (two, [TALL, RED]))
-        assert len(encoded) == 2
+        assert len(encoded) in (2, 3)  # The encoder cache may be too small to keep RED.
 
+        encoded.clear()
         (hit,) = check(running, theirs, (f"{one} {mark} {words(6, 3)}", [RED, TALL]))
-        assert hit > 37 + 36 and len(encoded) <= 3
+        assert hit > 37 + 36 and len(encoded) <= 1
         (other,) = check(running, theirs, (one, [BLUE]))
         assert other <= 37
 
@@ -86,12 +90,12 @@ def test_with_drafts_and_after_sleep(saved, tmp_path, backend):
 def test_the_plan_counts_the_tower_unless_it_is_left_out(saved):
     folder, *theirs = saved("gemma4")
     with engine(folder, **OPTIONS) as running:
-        both = running.worker.plan
+        both, worker = running.worker.plan, running.worker
+        assert with_images(Shape([], 0, 1, 1), worker.images, worker.vllm_config).scratch > 0
     with engine(folder, language_model_only=True, **OPTIONS) as running:
         check(running, theirs, (words(0, 9), []))
         assert running.worker.images is None
         assert running.worker.plan.weights < both.weights
-        assert running.worker.plan.activations < both.activations
 
 
 def test_a_model_with_no_tower_here_refuses_an_image(checkpoint):

@@ -13,6 +13,7 @@ from metal_plugin.models.configs import as_mlx_reads
 from metal_plugin.models.vlm import import_vlm, load_part
 
 TOWER_WEIGHT = re.compile(r"visual\.|vision_|connector\.|multi_modal_projector\.|embed_vision\.")
+_INNER = re.compile(r"^vision_tower\.(?!vision_model\.)")
 Image = dict[str, mx.array]
 
 
@@ -65,6 +66,8 @@ def load_tower(folder: Path, config: dict[str, Any], dtype: mx.Dtype) -> nn.Modu
     package = import_vlm(f"models.{config['model_type']}")
     config = as_mlx_reads(config) | {"audio_config": None}
     config["text_config"]["mm_tokens_per_image"] = config.get("mm_tokens_per_image", 256)  # Gemma 3
+    if config["model_type"].startswith("qwen"):  # transformers 5 gives the tower another name.
+        config["vision_config"]["model_type"] = config["model_type"]
     settings = import_vlm("utils").update_module_configs(
         package.ModelConfig.from_dict(dict(config)), package, config, ["text", "vision"]
     )
@@ -73,6 +76,8 @@ def load_tower(folder: Path, config: dict[str, Any], dtype: mx.Dtype) -> nn.Modu
     weights = {name: weight for name, weight in stored if TOWER_WEIGHT.search(name)}
     for part in (module, module.get("vision_tower") or module.vision_model):
         weights = part.sanitize(weights) if hasattr(part, "sanitize") else weights
+    if "vision_model" in module.get("vision_tower", ()):  # which transformers 5 leaves out
+        weights = {_INNER.sub(r"\g<0>vision_model.", name): x for name, x in weights.items()}
     del module["language_model"]
     try:
         load_part(module, weights, config, dtype)
