@@ -6,4 +6,5 @@ KV_BITS = {"int8_affine": 8, "int4_affine": 4}
 # Keys of --additional-config
 WIRE = "wire_memory"  # the only one for users
 GIVEN = "metal_plugin_given"  # which of vLLM's defaulted arguments the user set
+WORKERS_HERE = "metal_plugin_workers_here"  # of all replicas, on this machine
 PLAN_ONLY = "metal_plugin_plan_only"  # the config is the doctor's, and starts no engine

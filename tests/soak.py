@@ -40,7 +40,7 @@ SAMPLED = [{"temperature": 1, "top_p": 0.9}, {"temperature": 1, "top_k": 5, "pre
 
 def metrics(server):
     text = urlopen(f"{server.url}/metrics").read().decode()
-    pattern = r'^(?:metal_memory_bytes\{kind="(\w+)"\}|vllm:num_(preemptions)_total\S*) (\S+)$'
+    pattern = r'^(?:metal_memory_bytes\{kind="(\w+)"\S*|vllm:num_(preemptions)_total\S*) (\S+)$'
     return {a or b: float(value) for a, b, value in re.findall(pattern, text, re.MULTILINE)}
 
 

@@ -40,7 +40,9 @@ class Pool:
         ]
 
     @classmethod
-    def for_vllm(cls, backend: Backend, layers: Sequence[Layer], config: KVCacheConfig) -> "Pool":
+    def for_vllm(
+        cls, backend: Backend, layers: Sequence[Layer], config: KVCacheConfig, first: int = 0
+    ) -> "Pool":
         """Follows vLLM's layout, with a slab for each offset in it, so its accounting holds."""
         groups = config.kv_cache_groups
         group_of = {name: index for index, g in enumerate(groups) for name in g.layer_names}
@@ -52,7 +54,7 @@ class Pool:
             for i, name in enumerate(tensor.layers)
         }
         block_sizes = [group.block_size for group in groups]
-        ordered = [places[layer_name(index)] for index in range(len(layers))]
+        ordered = [places[layer_name(first + index)] for index in range(len(layers))]
         return cls(backend, config.num_blocks, block_sizes, layers, ordered)
 
     def last(self, count: int) -> "Pool":

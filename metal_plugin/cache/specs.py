@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vllm.config import VllmConfig
-from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
+from vllm.v1.core.kv_cache_planning import _project_kv_cache_groups_to_worker, get_kv_cache_groups
 from vllm.v1.core.single_type_kv_cache_manager import (
     ChunkedLocalAttentionManager,
     FullAttentionManager,
@@ -23,13 +23,20 @@ def layer_name(index: int) -> str:
     return f"layers.{index}.cache"
 
 
-def layer_configs(layers: Sequence[Layer], config: VllmConfig) -> dict[str, KVCacheLayerConfig]:
-    return {layer_name(index): _config(layer, config) for index, layer in enumerate(layers)}
+def layer_configs(
+    layers: Sequence[Layer], config: VllmConfig, first: int = 0
+) -> dict[str, KVCacheLayerConfig]:
+    return {layer_name(index): _config(layer, config) for index, layer in enumerate(layers, first)}
 
 
 def cache_groups(layers: Sequence[Layer], config: VllmConfig) -> list[KVCacheGroup]:
     """The groups that vLLM is going to form."""
     return get_kv_cache_groups(config, layer_configs(layers, config))
+
+
+def narrowed(groups: list[KVCacheGroup], own: range) -> list[KVCacheGroup]:
+    """As a pipeline's stage gets them, which holds that range of the layers."""
+    return _project_kv_cache_groups_to_worker(groups, dict.fromkeys(map(layer_name, own)))
 
 
 def block_bytes(groups: Sequence[KVCacheGroup], overlaid: bool) -> int:

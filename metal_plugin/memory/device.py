@@ -19,6 +19,11 @@ class Device:
     working_set: int  # what Metal recommends that the GPU use at most; elsewhere, all the RAM
     max_buffer: int
 
+    def divided(self, count: int) -> "Device":
+        """What each of that many workers has of it."""
+        name = f"{self.name}, shared by {count} workers," if count > 1 else self.name
+        return Device(name, self.free // count, self.working_set // count, self.max_buffer)
+
 
 def read_device() -> Device:
     info, system = mx.device_info(), psutil.virtual_memory()

@@ -19,7 +19,8 @@ from metal_plugin.models.formats.common import refuse
 from metal_plugin.models.formats.converting import converting_classes
 from metal_plugin.models.plugins import plugin_hooks
 
-_PIECE_BYTES = 2**29  # Weights are read and converted about this much at a time.
+_PIECE_BYTES = 2**29  # Weights are read and converted at most this much at a time.
+_PIECES = 16  # at least. A slice of a weight is cut from the whole one.
 
 
 def check_config(config: dict[str, Any], trust_remote_code: bool) -> Conversion | None:
@@ -46,6 +47,11 @@ def _check_architecture(config: dict[str, Any]) -> None:
             f"{config.get('architectures')} (model_type {config.get('model_type')!r}). "
             "Choose another model, or upgrade metal-plugin."
         ) from None
+
+
+def model_class(config: dict[str, Any]) -> type:
+    conversion = plugin_hooks().metal_checkpoint_format(config=config)
+    return _get_classes(config | (conversion.config if conversion else {}))[0]
 
 
 def build_module(
@@ -84,13 +90,15 @@ def read_weights(module: nn.Module, progress: bool) -> None:
     """Evaluate the weights in pieces, so that a conversion never holds the model twice."""
     piece: list[mx.array] = []
     options = {"unit": "B", "unit_scale": True, "disable": not progress}
-    with tqdm(desc="Loading weights", total=weight_bytes(module), **options) as bar:
+    total = weight_bytes(module)
+    with tqdm(desc="Loading weights", total=total, **options) as bar:
         weights = [weight for _, weight in tree_flatten(module.parameters())]
         for weight in weights:
             piece.append(weight)
             size = sum(array.nbytes for array in piece)
-            if size >= _PIECE_BYTES or weight is weights[-1]:
+            if size >= min(_PIECE_BYTES, total / _PIECES) or weight is weights[-1]:
                 mx.eval(piece)
+                mx.clear_cache()
                 bar.update(size)
                 piece.clear()
 

@@ -1,7 +1,8 @@
 """Picks a model's tier at load, by comparing the seam with mlx-lm's own caches."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import mlx.core as mx
@@ -27,10 +28,23 @@ _BLOCK_SIZE = 4
 _ROUNDING = {mx.float32: 2e-3, mx.float16: 2e-2, mx.bfloat16: 5e-2}
 
 
-def fit_model(module: nn.Module, name: str, dtype: mx.Dtype) -> ServedModel:
-    """The model on the fastest tier that reproduces it. Raises if none does."""
+def whole_model(module: nn.Module) -> ServedModel:
+    return ServedModel(module, trace_model(module))
+
+
+def fit_model(
+    module: nn.Module,
+    name: str,
+    dtype: mx.Dtype,
+    serve: Callable[[nn.Module], ServedModel] = whole_model,
+    worst: Callable[[float], float] = float,
+) -> ServedModel:
+    """The model on the fastest tier that reproduces it. Raises if none does.
+
+    `worst` gives the largest of all the ranks' values, so that they choose alike.
+    """
     try:
-        model = ServedModel(module, trace_model(module))
+        model = serve(module)
         expected = _reference(module, _CHUNKS)
         if not mx.isfinite(expected).all():
             raise UnsupportedModel(
@@ -42,18 +56,23 @@ def fit_model(module: nn.Module, name: str, dtype: mx.Dtype) -> ServedModel:
     @functools.cache
     def own_noise() -> float:
         """How far mlx-lm is from itself when it takes the same prompts in other chunks."""
-        return distance(_reference(module, [[1] * len(prompt) for prompt in _PROMPTS]), expected)
+        again = _reference(module, [[1] * len(prompt) for prompt in _PROMPTS])
+        return worst(distance(again, expected))
 
     failures = []
     for model.tier in Tier:
         try:
             logits, layers = _through_seam(model)
             error_size = distance(logits, expected)
-            if not (error_size <= _ROUNDING[dtype] or error_size <= min(3 * own_noise(), 0.25)):
-                raise UnsupportedModel(f"its logits differ from mlx-lm's by {error_size:.2g}")
+            reason = f"its logits differ from mlx-lm's by {error_size:.2g}"
         except Exception as error:  # An unmodified model can trip on a stand-in in any way.
             logger.debug("The %s tier failed", model.tier, exc_info=True)
-            failures.append(f"{model.tier}: {str(error).partition(chr(10))[0]}")
+            error_size, reason = math.inf, str(error).partition("\n")[0]
+        largest = worst(math.inf if math.isnan(error_size) else error_size)
+        if not (largest <= _ROUNDING[dtype] or (largest <= 0.25 and largest <= 3 * own_noise())):
+            failures.append(
+                f"{model.tier}: {'on another rank' if largest > error_size else reason}"
+            )
             continue
         model.layers = layers
         logger.info("%s matches mlx-lm on the %s tier", name, model.tier)

@@ -76,6 +76,11 @@ class ServedModel:
             intercept(recurrent, call_by_sequence)
         intercept(trace.backbone, _tapped(self._taps, _Taps.backbone))
 
+    @property
+    def is_stepping(self) -> bool:
+        """Whether the call of the module that is in progress is ours, on stand-ins."""
+        return bool(self._taps)
+
     def accept_embeds(self) -> None:
         """From now on, honour a batch's `embeds`."""
         intercept(self.module.layers[0], _tapped(self._taps, _Taps.first_layer))

@@ -16,6 +16,8 @@ from metal_plugin.cache.layers import AttentionLayer, Layer, StateLayer
 from metal_plugin.kernels.interface import DeltaRule, PageFormat, StateFormat
 from metal_plugin.layers.recurrent import DELTA_RULES
 
+ABSENT = -1  # in a trace's tree: a cache that another stage of a pipeline holds
+
 
 class UnsupportedModel(ValueError):
     pass
@@ -30,6 +32,7 @@ class Trace:
     backbone: nn.Module  # the innermost module that takes all the caches
     recurrent: list[nn.Module]  # the innermost modules that take a recurrent cache
     num_logits: int
+    users: list[set[int]] = field(default_factory=list)  # ids of the modules around each layer
 
     def caches(self, stand_ins: list[Any]) -> list[Any]:
         """What to pass to the model, given a stand-in for each layer."""
@@ -39,6 +42,8 @@ class Trace:
 def _filled(node: Any, stand_ins: list[Any]) -> Any:
     if isinstance(node, list):
         return mlx_caches.CacheList(*(_filled(inner, stand_ins) for inner in node))
+    if node == ABSENT:
+        return None
     return mlx_caches.KVCache() if node is None else stand_ins[node]
 
 
@@ -81,11 +86,12 @@ def trace_model(model: nn.Module) -> Trace:
         num_logits = model(mx.array([[4]]), cache=caches).shape[-1]
 
     layers: list[Layer] = []
-    indices, recurrent = {}, {}
+    indices, recurrent, users = {}, {}, []
     for leaf, use in zip(leaves, uses, strict=True):
         if (layer := _describe(leaf, use)) is not None:
             indices[id(leaf)] = len(layers)
             layers.append(layer)
+            users.append({id(module) for callers in use.callers for module, _ in callers})
         if isinstance(layer, StateLayer):
             module, _ = _shared(use.callers)[-1]
             recurrent[id(module)] = module
@@ -97,9 +103,8 @@ def trace_model(model: nn.Module) -> Trace:
 
     outer = _shared([callers for use in uses for callers in use.callers])
     backbone = [model, *(module for module, takes_all in outer if takes_all)][-1]
-    return Trace(
-        layers, [shape(cache) for cache in caches], backbone, list(recurrent.values()), num_logits
-    )
+    tree = [shape(cache) for cache in caches]
+    return Trace(layers, tree, backbone, list(recurrent.values()), num_logits, users)
 
 
 def _leaves(caches: Any) -> Iterator[Any]:

@@ -6,6 +6,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 from metal_plugin.options import GIVEN
 from metal_plugin.platform.gguf import refuse_gguf
+from metal_plugin.platform.parallel import read_parallel_arguments
 
 
 def read_arguments() -> None:
@@ -17,6 +18,7 @@ def read_arguments() -> None:
         return
     arguments = frame.f_locals["self"]
     refuse_gguf(str(arguments.model))
-    names = ("max_num_seqs", "max_num_batched_tokens")
+    read_parallel_arguments(arguments)
+    names = ("max_num_seqs", "max_num_batched_tokens", "max_num_scheduled_tokens")
     given = [name for name in names if getattr(arguments, name) is not None]
     arguments.additional_config = {GIVEN: given} | arguments.additional_config

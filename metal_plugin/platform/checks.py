@@ -50,7 +50,8 @@ def check_model(config: "VllmConfig") -> None:
     _check_generation_config(model)
     if config.additional_config.get(PLAN_ONLY):
         return
-    _check_size(model)
+    if config.parallel_config.nnodes_within_dp == 1:  # or each rank checks its own share
+        _check_size(model)
     if folder := local_folder(config, model):
         check_weights(folder)
 

@@ -7,17 +7,18 @@ from vllm.config import VllmConfig
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
 from metal_plugin.backend import selected_backend
-from metal_plugin.options import GIVEN, KV_BITS, PLAN_ONLY, WIRE
+from metal_plugin.options import GIVEN, KV_BITS, PLAN_ONLY, WIRE, WORKERS_HERE
+from metal_plugin.platform.parallel import EXECUTOR
 
 # flag: (where it lands in VllmConfig, the values that we honour)
 _OFF: tuple[Any, ...] = (None, False, [], {})
+_EXECUTORS = ("uni", "mp", EXECUTOR)
 _HONOURED: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "--tensor-parallel-size": ("parallel_config.tensor_parallel_size", (1,)),
-    "--pipeline-parallel-size": ("parallel_config.pipeline_parallel_size", (1,)),
-    "--data-parallel-size": ("parallel_config.data_parallel_size", (1,)),
     "--prefill-context-parallel-size": ("parallel_config.prefill_context_parallel_size", (1,)),
-    "--nnodes": ("parallel_config.nnodes", (1,)),
-    "--distributed-executor-backend": ("parallel_config.distributed_executor_backend", ("uni",)),
+    "--decode-context-parallel-size": ("parallel_config.decode_context_parallel_size", (1,)),
+    "--distributed-executor-backend": ("parallel_config.distributed_executor_backend", _EXECUTORS),
+    "--data-parallel-external-lb": ("parallel_config.data_parallel_external_lb", _OFF),
+    "--enable-fault-tolerance": ("parallel_config.enable_fault_tolerance", _OFF),
     "--enable-expert-parallel": ("parallel_config.enable_expert_parallel", _OFF),
     "--enable-dbo": ("parallel_config.enable_dbo", _OFF),
     "--ubatch-size": ("parallel_config.ubatch_size", (0, 1)),
@@ -78,7 +79,9 @@ def refuse_unsupported_flags(config: VllmConfig) -> None:
     ):
         refused.append("--profiler-config, other than `torch` on the metal backend")
     for key, value in config.additional_config.items():
-        if key not in (GIVEN, PLAN_ONLY) and not (key == WIRE and isinstance(value, bool)):
+        if key not in (GIVEN, PLAN_ONLY, WORKERS_HERE) and not (
+            key == WIRE and isinstance(value, bool)
+        ):
             refused.append(f"--additional-config {key}={value!r} ({WIRE} takes true or false)")
     if callable(model.hf_overrides):
         refused.append("hf_overrides as a function")

@@ -41,6 +41,7 @@ class MetalPlatform(Platform):
         if vllm_config.model_config is not None:
             from metal_plugin.platform.eos import add_eos_ids
             from metal_plugin.platform.flags import refuse_unsupported_flags
+            from metal_plugin.platform.parallel import configure_parallel
             from metal_plugin.platform.speculation import check_speculation
             from metal_plugin.platform.vision import configure_images
 
@@ -48,6 +49,7 @@ class MetalPlatform(Platform):
             check_model(vllm_config)
             check_speculation(vllm_config)
             configure_images(vllm_config)
+            configure_parallel(vllm_config)
             cls._vocabulary = vllm_config.model_config.get_vocab_size()
             add_eos_ids(vllm_config.model_config)
             # Unless the user chose a length, fit it to the pool instead of failing to start.

@@ -27,7 +27,7 @@ def prepare_process() -> None:
         logging.getLogger(name).addFilter(_without_device)
     for name, text in _NOISE.items():
         logging.getLogger(name).addFilter(lambda record, text=text: text not in str(record.msg))  # type: ignore[misc]
-    if multiprocessing.current_process().name.startswith("EngineCore"):
+    if multiprocessing.current_process().name.startswith(("EngineCore", "VllmWorker")):
         threading.Thread(target=_exit_with_parent, name="parent watch", daemon=True).start()
 
 

@@ -21,6 +21,7 @@ from metal_plugin.models.loading import weight_bytes
 from metal_plugin.models.probe import probe_pool
 from metal_plugin.models.seam import ServedModel, Tier
 from metal_plugin.options import GIVEN
+from metal_plugin.parallel.ranks import ALONE, Ranks
 from metal_plugin.speculate.drafter import Drafter
 from metal_plugin.speculate.pacing import MAX_ROWS
 
@@ -36,6 +37,7 @@ class Shape(NamedTuple):
     draft_rows: int = 0  # of logits, in a step
     scratch: int = 0  # bytes that a feature needs beside the model's
     least_step: int = 0
+    own: range | None = None  # the layers that this rank holds, if not all
 
 
 def measure(model: ServedModel) -> Shape:
@@ -63,11 +65,12 @@ def with_drafter(shape: Shape, drafter: Drafter) -> Shape:
 
 
 def apply_plan(
-    shape: Shape, backend: Backend, device: Device, config: VllmConfig
+    shape: Shape, backend: Backend, device: Device, config: VllmConfig, ranks: Ranks = ALONE
 ) -> tuple[Plan, int]:
     """The plan, and the number of bytes to offer vLLM so that it allocates the plan's pool."""
     groups = specs.cache_groups(shape.layers, config)
-    block_bytes = specs.block_bytes(groups, overlaid=backend is not Backend.PORTABLE)
+    held = specs.narrowed(groups, shape.own or range(len(shape.layers)))
+    block_bytes = specs.block_bytes(held, overlaid=backend is not Backend.PORTABLE)
     model = config.model_config
     needs = needs_of(
         shape.layers,
@@ -77,7 +80,7 @@ def apply_plan(
         num_logits=shape.num_logits,
         draft_rows=shape.draft_rows,
         block_size=config.cache_config.block_size,
-        # What vLLM's padding and the portable storage add to the bytes that the layers need.
+        # Padding and the portable storage add to what the layers need. A stage has only a part.
         waste=block_bytes * len(groups) / sum(group.page_size_bytes for group in groups),
     )
     attention = [layer for layer in shape.layers if isinstance(layer, AttentionLayer)]
@@ -96,20 +99,24 @@ def apply_plan(
     if flags.step is None and plan.step < shape.least_step:
         plan = plan_memory(device, needs, replace(flags, step=shape.least_step))
 
-    scheduler = config.scheduler_config
-    scheduler.max_num_seqs, scheduler.max_num_batched_tokens = plan.concurrency, plan.step
-    fit_prefix_caching(groups, config)
     largest_page = max(s.page_size_bytes for g in groups for s in g.kv_cache_specs.values())
     num_blocks = min(plan.pool // block_bytes, device.max_buffer // largest_page)
+    every = ranks.gather((num_blocks, plan.concurrency, plan.step))
+    num_blocks, concurrency, step = map(min, zip(*every, strict=True))
+    scheduler = config.scheduler_config
+    scheduler.max_num_seqs, scheduler.max_num_batched_tokens = concurrency, step
+    if scheduler.max_num_scheduled_tokens:  # which vLLM fills in for speculation
+        scheduler.max_num_scheduled_tokens = min(scheduler.max_num_scheduled_tokens, step)
+    fit_prefix_caching(groups, config)
     # vLLM divides by the size that a block has when all the groups overlay each other.
-    offered = num_blocks * specs.block_bytes(groups, overlaid=True)
-    return replace(plan, pool=num_blocks * block_bytes), offered
+    offered = num_blocks * specs.block_bytes(held, overlaid=True)
+    return replace(plan, pool=num_blocks * block_bytes, concurrency=concurrency, step=step), offered
 
 
 def _flags(config: VllmConfig, block_bytes: int) -> Flags:
     cache, scheduler, model = config.cache_config, config.scheduler_config, config.model_config
     given = config.additional_config.get(GIVEN, ("max_num_seqs", "max_num_batched_tokens"))
-    step = scheduler.max_num_scheduled_tokens
+    step = scheduler.max_num_scheduled_tokens if "max_num_scheduled_tokens" in given else None
     if "max_num_batched_tokens" in given or not scheduler.enable_chunked_prefill:
         step = scheduler.max_num_batched_tokens
     blocks = cache.num_gpu_blocks_override

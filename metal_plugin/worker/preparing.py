@@ -15,17 +15,24 @@ from metal_plugin.models.loading import build_module, read_weights, weight_bytes
 from metal_plugin.models.probe import fit_model
 from metal_plugin.models.seam import ServedModel
 from metal_plugin.models.tuning import tune
+from metal_plugin.parallel.share import Share
 
 
-def prepare_model(folder: Path, device: Device, vllm_config: VllmConfig) -> ServedModel:
+def prepare_model(
+    folder: Path, device: Device, share: Share, vllm_config: VllmConfig
+) -> ServedModel:
     config, started = vllm_config.model_config, time.perf_counter()
     dtype = shim_torch.mlx_dtype(config.dtype)
     module = build_module(folder, dtype, config.hf_overrides, config.trust_remote_code)
+    share.take(module)
     check_weights_fit(device, size := weight_bytes(module))
     read_weights(module, vllm_config.load_config.use_tqdm_on_load)
     logger.info("Loaded %s of weights in %.1f s", gib(size), time.perf_counter() - started)
 
-    model = fit_model(module, config.hf_config.checkpoint["model_type"], dtype)
+    share.ranks.gather(None)  # The host waits for a slower rank, since a GPU cannot for long.
+    name = config.hf_config.checkpoint["model_type"]
+    model = fit_model(module, name, dtype, share.serve, share.ranks.largest)
+    share.fitted()
     actual, declared = model.trace.num_logits, config.get_vocab_size()
     if not 0 < declared <= actual:
         raise ValueError(
@@ -35,5 +42,6 @@ def prepare_model(folder: Path, device: Device, vllm_config: VllmConfig) -> Serv
     if config.enable_prompt_embeds:
         enable_embeds(model)
     tune(model)
+    share.connect()
     model.layers = with_cache_dtype(model.layers, vllm_config.cache_config.cache_dtype)
     return model

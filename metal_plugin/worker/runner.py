@@ -35,8 +35,7 @@ class Runner:
 
     def execute(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
         """Build the step's forward pass. Unless the step is empty, `sample` must follow."""
-        # The latest step's tokens feed this one on the device, unless it is unknown how many count.
-        self.settle(keep=0 if self._unsettled and self._unsettled[-1].has_drafts else 1)
+        self.settle(keep=self._may_stay(step))
         self.requests.apply(step)
         for feature in self.features:
             feature.update(step)
@@ -84,6 +83,10 @@ class Runner:
             return DraftTokenIds([r.id for r in drafts], [x.tolist() for x in drafts.values()])
         count = self.speculator.max_drafts if self.speculator else 0
         return DraftTokenIds(list(self.requests), [[-1] * count for _ in self.requests])
+
+    def _may_stay(self, step: SchedulerOutput) -> int:
+        """The latest step's tokens feed this one on the device, if it is known how many count."""
+        return 0 if self._unsettled and self._unsettled[-1].has_drafts else 1
 
     def _draft(self, step: SchedulerOutput) -> dict[Any, mx.array]:
         # Users' processors are promised one row for each request.

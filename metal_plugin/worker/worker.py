@@ -2,6 +2,7 @@
 
 import gc
 import time
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,26 +15,29 @@ from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 import shim_torch
-from metal_plugin.backend import selected_backend
+from metal_plugin.backend import Backend, selected_backend
 from metal_plugin.batch import Batch, Span
 from metal_plugin.cache import specs
 from metal_plugin.cache.defaults import fit_block_size
 from metal_plugin.cache.pool import Pool
 from metal_plugin.log import logger
-from metal_plugin.memory.device import gib, read_device, set_limits
+from metal_plugin.memory.device import gib, set_limits
 from metal_plugin.memory.plan import HEADROOM
 from metal_plugin.memory.pressure import watch_pressure
 from metal_plugin.models.checkpoint import fetch
 from metal_plugin.options import WIRE
-from metal_plugin.sampling.sampler import Sampler
+from metal_plugin.parallel.agreement import check_agreement
+from metal_plugin.parallel.ranks import join
+from metal_plugin.parallel.watch import end_rank
 from metal_plugin.speculate.speculator import Speculator
 from metal_plugin.tasks.feature import Feature
 from metal_plugin.worker.backends import checked_backend
 from metal_plugin.worker.drafters import draft_folder, prepare_drafter
+from metal_plugin.worker.executor import planned_settings
 from metal_plugin.worker.output import StepOutput
 from metal_plugin.worker.planning import apply_plan, measure, with_drafter
 from metal_plugin.worker.preparing import prepare_model
-from metal_plugin.worker.runner import Runner
+from metal_plugin.worker.sharing import choose_runner, choose_share, own_device
 from metal_plugin.worker.vision import prepare_images, with_images
 
 
@@ -43,17 +47,24 @@ class MetalWorker(WorkerBase):
         self._failure: Exception | None = None
         shim_torch.guard_device_calls()
         self.device = shim_torch.default_device()
+        self.ranks = join(
+            self.parallel_config, self.rank, self.local_rank, self.distributed_init_method
+        )
+        self._device = own_device(self.vllm_config)
+        self.share = choose_share(self.ranks, self._device, self.vllm_config)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         self._folders = (fetch(self.vllm_config), draft_folder(self.vllm_config))
-        self._device = read_device()
+        check_agreement(self.ranks, self._folders[0], self.vllm_config)
         self._load()
+        self._peak_at_load = mx.get_peak_memory()  # The plan's measurement resets it.
         self.layers = [*self.model.layers, *(self.drafter.layers if self.drafter else ())]
-        fit_block_size(self.layers, self.vllm_config)
+        self._stack, self._own = self.share.stack(self.layers)
+        fit_block_size(self._stack, self.vllm_config)
 
     def _load(self) -> None:
         (folder, drafts), config = self._folders, self.vllm_config
-        self.model = prepare_model(folder, self._device, config)
+        self.model = prepare_model(folder, self._device, self.share, config)
         self.drafter = prepare_drafter(drafts, self.model, self._device, config)
         self.images = prepare_images(folder, self.model, config)
 
@@ -64,26 +75,31 @@ class MetalWorker(WorkerBase):
         return Speculator(self.drafter, self.layers, self.vllm_config) if self.drafter else None
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
-        return specs.layer_configs(self.layers, self.vllm_config)
+        return specs.layer_configs(self.layers, self.vllm_config, self._own.start)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return [specs.LAYOUT]
 
     def determine_available_memory(self) -> int:
         config, layers = self.vllm_config, self.layers
-        groups = specs.cache_groups(layers, config)
+        groups = specs.cache_groups(self._stack, config)
         sizes = {
             name: (group.block_size, spec.page_size_bytes)
             for group in groups
             for name, spec in group.kv_cache_specs.items()
         }
-        pages = [sizes[specs.layer_name(index)] for index in range(len(layers))]
-        self.backend = checked_backend(self.backend, layers, pages)
+        pages = [sizes[specs.layer_name(index)] for index in self._own]
+        backends = self.ranks.gather(checked_backend(self.backend, layers, pages))
+        self.backend = Backend.PORTABLE if Backend.PORTABLE in backends else self.backend
         shape = measure(self.model)
         shape = with_drafter(shape, self.drafter) if self.drafter else shape
         shape = with_images(shape, self.images, config) if self.images else shape
-        self.plan, offered = apply_plan(shape, self.backend, self._device, config)
+        shape = shape._replace(layers=self._stack, own=self._own)
+        self.plan, offered = apply_plan(shape, self.backend, self._device, config, self.ranks)
         return offered
+
+    def planned_settings(self) -> dict[tuple[str, str], Any]:
+        return planned_settings(self.vllm_config)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
@@ -109,13 +125,13 @@ class MetalWorker(WorkerBase):
                 gib(self._device.free),
             )
         watch_pressure(plan.pool)
-        sampler = Sampler(self.vllm_config)
-        self.runner = Runner(
+        runner, sampler = choose_runner(self.share, self.vllm_config)
+        self.runner = runner(
             self.model, self._new_pool(), sampler, self._new_speculator(), self._features()
         )
 
     def _new_pool(self) -> Pool:
-        return Pool.for_vllm(self.backend, self.layers, self._pool_config)
+        return Pool.for_vllm(self.backend, self.layers, self._pool_config, self._own.start)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """The start-up check has compiled the shaders."""
@@ -128,14 +144,23 @@ class MetalWorker(WorkerBase):
         # vLLM starts the next step before it reads the last, and that one's error is the cause.
         if self._failure is not None:
             raise self._failure
-        return self.runner.execute(scheduler_output)
+        try:
+            return self.runner.execute(scheduler_output)
+        except Exception as error:
+            self._fail(error)
+            raise
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> StepOutput:
         try:
             return self.runner.sample(grammar_output)
         except Exception as error:
-            self._failure = error
+            self._fail(error)
             raise
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = error
+        if self.ranks.size > 1:  # vLLM would only log it, and leave the others waiting.
+            end_rank(f"A step failed:\n{''.join(traceback.format_exception(error))}")
 
     def take_draft_token_ids(self) -> DraftTokenIds:
         return self.runner.draft_token_ids()
@@ -150,7 +175,7 @@ class MetalWorker(WorkerBase):
             logits = self.model.forward(Batch.pack([span], mx.array([0]), [1]), pool)
             mx.eval(pool.storage.submit(logits), logits)
         except RuntimeError as error:
-            self._failure = error
+            self._fail(error)
             return str(error)
         return None
 
@@ -184,7 +209,7 @@ class MetalWorker(WorkerBase):
         return {
             "active": mx.get_active_memory(),
             "cached": mx.get_cache_memory(),
-            "peak": mx.get_peak_memory(),
+            "peak": max(mx.get_peak_memory(), self._peak_at_load),
             "wired": self._wired,
         }
 

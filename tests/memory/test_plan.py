@@ -79,9 +79,14 @@ def test_converted_formats_are_sized_by_their_own_bits(stored, bits):
         ("gpt-oss-20b", 32),
     ],
 )
-def test_vllm_finds_room_for_the_planned_context(tmp_path, name, size):
+@pytest.mark.parametrize("speculation", [None, {"method": "ngram", "num_speculative_tokens": 3}])
+def test_vllm_finds_room_for_the_planned_context(tmp_path, name, size, speculation):
     (tmp_path / "config.json").write_text(json.dumps(MODELS[name][0]))
-    config = EngineArgs(str(tmp_path), additional_config={PLAN_ONLY: True}).create_engine_config()
+    options = {
+        "additional_config": {PLAN_ONLY: True},
+        "speculative_config": speculation and dict(speculation),
+    }
+    config = EngineArgs(str(tmp_path), **options).create_engine_config()
     config.cache_config.kv_cache_layout = specs.LAYOUT
     trace = trace_model(sketch_module(MODELS[name][0], mx.bfloat16))
     fit_block_size(trace.layers, config)
@@ -94,6 +99,7 @@ def test_vllm_finds_room_for_the_planned_context(tmp_path, name, size):
     (allocated,) = get_kv_cache_configs(config, [layers], [offered], groups)
     assert allocated.kv_cache_tensors[0].size == plan.pool
     assert config.model_config.max_model_len >= plan.context >= 4096
+    assert (config.scheduler_config.max_num_scheduled_tokens or plan.step) == plan.step <= 2048
 
 
 # The least context for each of SIZES, in thousands of tokens. None is a refusal.

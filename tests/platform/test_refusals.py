@@ -17,9 +17,6 @@ def configure(folder, **options):
 @pytest.mark.parametrize(
     "option",
     [
-        {"tensor_parallel_size": 2},
-        {"pipeline_parallel_size": 2},
-        {"data_parallel_size": 2},
         {"enable_lora": True},
         {"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}},
         {"kv_cache_dtype": "fp8"},

@@ -136,7 +136,7 @@ def dry_engine(config, **options):
             "prepare_model": lambda *_: _served(config),
             "checked_backend": lambda backend, *_: backend,
             "measure": lambda model: Shape(model.layers, 1, model.trace.num_logits, 1),
-            "read_device": lambda: typical_mac(2048),
+            "own_device": lambda _: typical_mac(2048),
         }
         stack.enter_context(mock.patch.multiple(worker, **replaced))
         options = {"dtype": "bfloat16", "max_num_seqs": 64, "max_model_len": 1024} | options

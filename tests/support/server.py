@@ -48,15 +48,18 @@ class Server:
 
 
 @contextmanager
-def started(model, backend, *flags, **variables):
+def started(model, backend, *flags, within=(), **variables):
     command, port = serve_command(model, "--served-model-name", "model", *flags)
     if "tests.support" in " ".join(map(str, flags)):
         variables["PYTHONPATH"] = str(Path(__file__).parents[2])
     with tempfile.NamedTemporaryFile() as log:
         env = environment(backend, **variables)
-        process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+        process = subprocess.Popen([*within, *command], env=env, stdout=log, stderr=log)
         try:
             yield Server(process, port, log.name)
+        except Exception as error:
+            error.add_note(f"The server's log ends:\n{Path(log.name).read_text()[-4000:]}")
+            raise
         finally:
             process.terminate()
             process.wait(60)

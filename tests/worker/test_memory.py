@@ -15,9 +15,13 @@ from vllm import EngineArgs, SamplingParams
 from vllm.exceptions import VLLMValidationError
 
 from metal_plugin.memory import device, pressure
+from metal_plugin.models.loading import weight_bytes
+from metal_plugin.parallel.ranks import ALONE
+from metal_plugin.parallel.share import Share
+from metal_plugin.worker.preparing import prepare_model
 from tests.support import scenarios
 from tests.support.backends import BACKENDS
-from tests.support.engine import engine, prompt
+from tests.support.engine import DEFAULTS, engine, prompt
 from tests.support.real_shapes import MODELS
 
 
@@ -193,3 +197,21 @@ def test_no_request_kills_the_engine(checkpoint):
             served += 1
         assert len(running.llm.wait_for_completion(use_tqdm=False)) == served > 80
         running.check([prompt(0, 70)])
+
+
+def test_loading_never_holds_the_weights_twice(checkpoint):
+    """Neither in garbage that is yet to be collected, nor in MLX's cache of free buffers."""
+    folder = checkpoint("qwen3", hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
+    config = EngineArgs(str(folder), **DEFAULTS).create_engine_config()
+    gc.collect()
+    mx.clear_cache()
+    mx.reset_peak_memory()
+    before, limit = mx.get_active_memory(), mx.set_cache_limit(2**32)
+    gc.disable()
+    try:
+        model = prepare_model(folder, device.read_device(), Share(ALONE), config)
+        held = mx.get_peak_memory() + mx.get_cache_memory() - before
+    finally:
+        gc.enable()
+        mx.set_cache_limit(limit)
+    assert held < 1.25 * weight_bytes(model.module)

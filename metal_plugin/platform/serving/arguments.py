@@ -63,6 +63,8 @@ def _complete(args: Namespace) -> None:
     configure_logging_from_args(args)  # vLLM does so only after parsing
     interrupt_start_up()
     report_host(args)
+    if args.data_parallel_size > 1 and args.api_server_count is None and not args.headless:
+        args.api_server_count = 1  # vLLM would start one for each replica, out of the same memory.
     logger.info(
         "Cached tokens in `usage`: %s (--no-enable-prompt-tokens-details turns them off). "
         "Keep-alives on idle streams: %s (--sse-keep-alive-interval).",

@@ -13,7 +13,7 @@ LOOPBACK = "127.0.0.1"
 def report_host(args: Namespace) -> None:
     if args.uds or args.headless:
         return
-    if _is_loopback(args.host):
+    if is_loopback(args.host):
         logger.info(
             "Only this machine can connect (--host %s). To serve others, pass "
             "--host 0.0.0.0 --api-key KEY.",
@@ -27,7 +27,7 @@ def report_host(args: Namespace) -> None:
         )
 
 
-def _is_loopback(host: str | None) -> bool:
+def is_loopback(host: str | None) -> bool:
     try:
         return ip_address(host or "").is_loopback
     except ValueError:

@@ -16,7 +16,8 @@ _WAIT_SECONDS = 1  # The engine answers between steps. Past this, the last figur
 
 @functools.cache
 def _gauge() -> Gauge:
-    return Gauge("metal_memory_bytes", "MLX's memory: active, cached, peak or wired", ["kind"])
+    text = "MLX's memory: active, cached, peak or wired"
+    return Gauge("metal_memory_bytes", text, ["kind", "rank"])
 
 
 class Vitals:
@@ -53,9 +54,9 @@ class Vitals:
 
 async def _read_memory(engine: Any) -> None:
     with contextlib.suppress(EngineDeadError):
-        (stats,) = await engine.collective_rpc("memory_stats")
-        for kind, size in stats.items():
-            _gauge().labels(kind).set(size)
+        for rank, stats in enumerate(await engine.collective_rpc("memory_stats")):
+            for kind, size in stats.items():
+                _gauge().labels(kind, rank).set(size)
 
 
 def _died(engine: Any) -> bool:

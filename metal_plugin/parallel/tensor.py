@@ -1,0 +1,36 @@
+"""Tensor parallelism: every rank has a slice of each layer, cut by mlx-lm's own `shard`."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from metal_plugin.parallel.share import Share
+from metal_plugin.sampling.sampler import Sampled, Sampler
+
+
+class Slice(Share):
+    def take(self, module: nn.Module) -> None:
+        try:
+            module.shard(self.ranks.group)
+        except Exception as error:  # Each model checks its sizes in its own way.
+            raise ValueError(
+                f"mlx-lm cannot divide this model by --tensor-parallel-size {self.ranks.size}: "
+                f"{str(error).rstrip('.')}. Choose another size, or use --pipeline-parallel-size."
+            ) from error
+
+
+class AgreedSampler(Sampler):
+    """Takes rank 0's tokens, on the device. Unlike chips can round to different ones."""
+
+    def __init__(self, config: Any, group: Any) -> None:
+        super().__init__(config)
+        self._group = group
+
+    def sample(self, *arguments: Any) -> Sampled:
+        sampled = super().sample(*arguments)
+        if not sampled.tokens.size:
+            return sampled
+        # A product, so that every rank still runs the collectives behind its own tokens.
+        own = sampled.tokens * int(self._group.rank() == 0)
+        return sampled._replace(tokens=mx.distributed.all_sum(own, group=self._group))
