@@ -67,6 +67,7 @@ class Batch:
     only_decodes: bool  # one row each, and no span reads what another writes
     tentative: Tentative | None
     bidirectional: Sequence[Bidirectional] = ()
+    token_types: np.ndarray | None = None  # [rows], 1 in the second text of a pair
 
     @classmethod
     def pack(

@@ -91,13 +91,20 @@ def _plan(name: str, mac: int | None, report: dict[str, Any]) -> str:
     from metal_plugin.models.tracing import trace_model
     from metal_plugin.options import PLAN_ONLY
     from metal_plugin.platform.checks import checkpoint_config
+    from metal_plugin.tasks.pooling.encoders import build_encoder, is_encoder
     from metal_plugin.worker.planning import Shape, apply_plan
+    from metal_plugin.worker.pooling import plan_encoder
 
     device = typical_mac(mac) if mac else read_device()
     report["device"] = asdict(device)
     config = EngineArgs(name, additional_config={PLAN_ONLY: True}).create_engine_config()
     model = config.model_config
-    module = sketch_module(checkpoint_config(model), shim_torch.mlx_dtype(model.dtype))
+    saved, dtype = checkpoint_config(model), shim_torch.mlx_dtype(model.dtype)
+    if is_encoder(saved):
+        (module := build_encoder(saved)).set_dtype(dtype)
+        report["plan"] = asdict(plan_encoder(weight_bytes(module), device, config))
+        return f"{name} fits {device.name}"
+    module = sketch_module(saved, dtype)
     trace = trace_model(module)
     step_token = _HIDDEN_COPIES * model.get_hidden_size() * model.dtype.itemsize
     shape = Shape(trace.layers, weight_bytes(module), trace.num_logits, step_token)

@@ -1,6 +1,7 @@
 """Builds mlx-lm's model from a checkpoint folder."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -55,9 +56,13 @@ def model_class(config: dict[str, Any]) -> type:
 
 
 def build_module(
-    folder: Path, dtype: mx.Dtype, overrides: dict[str, Any], trust_remote_code: bool
+    folder: Path,
+    dtype: mx.Dtype,
+    overrides: dict[str, Any],
+    trust_remote_code: bool,
+    wrap: Callable[..., Any] | None = None,
 ) -> nn.Module:
-    """The model in `dtype`, with weights that have not been read yet."""
+    """The model in `dtype`, with weights that have not been read yet. `wrap` gets its classes."""
     check_weights(folder)
     config = as_mlx_reads(merged(load_config(folder), overrides))
     classes = _get_classes
@@ -69,7 +74,7 @@ def build_module(
             folder,
             lazy=True,
             model_config=config,
-            get_model_classes=classes,
+            get_model_classes=partial(wrap, classes) if wrap else classes,
             trust_remote_code=trust_remote_code,
         )
     except (ValueError, TypeError, KeyError, RuntimeError) as error:

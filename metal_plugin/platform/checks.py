@@ -44,9 +44,11 @@ def check_install() -> None:
 def check_model(config: "VllmConfig") -> None:
     from metal_plugin.models.checkpoint import check_weights, local_folder
     from metal_plugin.models.loading import check_config
+    from metal_plugin.tasks.pooling.encoders import is_encoder
 
     model = config.model_config
-    check_config(checkpoint_config(model), model.trust_remote_code)
+    if not is_encoder(saved := checkpoint_config(model)):
+        check_config(saved, model.trust_remote_code)
     _check_generation_config(model)
     if config.additional_config.get(PLAN_ONLY):
         return

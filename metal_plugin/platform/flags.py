@@ -47,7 +47,7 @@ _HONOURED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "--load-format": ("load_config.load_format", ("auto", "safetensors", "hf")),
     "--model-loader-extra-config": ("load_config.model_loader_extra_config", _OFF),
     "--safetensors-load-strategy": ("load_config.safetensors_load_strategy", (None, "lazy")),
-    "--runner (embedding and scoring models)": ("model_config.runner_type", ("generate",)),
+    "--runner": ("model_config.runner_type", ("generate", "pooling")),
     "--model-impl": ("model_config.model_impl", ("auto",)),
     "--model-class-overrides": ("model_config.model_class_overrides", _OFF),
     "--hf-config-path": ("model_config.hf_config_path", _OFF),

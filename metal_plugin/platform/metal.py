@@ -42,10 +42,12 @@ class MetalPlatform(Platform):
             from metal_plugin.platform.eos import add_eos_ids
             from metal_plugin.platform.flags import refuse_unsupported_flags
             from metal_plugin.platform.parallel import configure_parallel
+            from metal_plugin.platform.pooling import configure_pooling
             from metal_plugin.platform.speculation import check_speculation
             from metal_plugin.platform.vision import configure_images
 
             refuse_unsupported_flags(vllm_config)
+            configure_pooling(vllm_config)
             check_model(vllm_config)
             check_speculation(vllm_config)
             configure_images(vllm_config)

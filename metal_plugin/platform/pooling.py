@@ -141,7 +141,6 @@ def _unhonoured(config: VllmConfig, kind: Kind) -> dict[str, Any]:
         "--logits-processors": model.logits_processors,
         "--enable-prompt-embeds": model.enable_prompt_embeds,
         "--enable-lora": config.lora_config,
-        "tensor or pipeline parallelism": config.parallel_config.world_size > 1,
     }
 
 

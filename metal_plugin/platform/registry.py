@@ -91,6 +91,7 @@ class ConfigParser(vllm_configs.HFConfigParser):
         if "quantization" in saved or declared is None:
             config.dtype = _stored_dtype(str(model), revision) or declared or torch.bfloat16
 
+        from metal_plugin.platform.pooling import register_poolers
         from metal_plugin.platform.vision import with_images  # which imports MLX
 
         config.architectures = config.architectures or ["MLXForCausalLM"]
@@ -100,6 +101,7 @@ class ConfigParser(vllm_configs.HFConfigParser):
                 # A class, unlike vLLM's lazy entries, needs no subprocess to inspect it.
                 stub = with_images(TextModel, architecture, saved, str(model), revision)
                 ModelRegistry.register_model(architecture, stub)
+        register_poolers(TextModel, config, kwargs.get("hf_overrides"))
 
         visible = {key: saved[key] for key in saved if key != "quantization_config"}
         if modelopt := get_hf_file_to_dict("hf_quant_config.json", model, revision):
@@ -144,7 +146,7 @@ def _stored_dtype(model: str, revision: str | None) -> torch.dtype | None:
         tensors = vllm_configs.get_safetensors_params_metadata(model, revision=revision)
     except (OSError, ValueError, struct.error):
         return None  # A damaged file is named later, when the weights are checked.
-    for tensor in tensors.values():
+    for tensor in filter(None, tensors.values()):  # MLX may save null as the metadata.
         if tensor.get("dtype") in _FLOAT_TYPES:
             sizes[tensor["dtype"]] += prod(tensor["shape"])
     return _FLOAT_TYPES[sizes.most_common(1)[0][0]] if sizes else None

@@ -6,6 +6,8 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
+from metal_plugin.platform.pooling import refuse_unsupported_pooling
+
 # The worker applies these.
 SAMPLED = {
     *("temperature", "top_k", "top_p", "min_p", "seed", "trace_decode_token_ids"),
@@ -49,15 +51,8 @@ REFUSED = [
 
 
 def refuse_unsupported_request(inputs: Any, params: Any, vocabulary: int) -> None:
-    if not isinstance(params, SamplingParams):
-        raise VLLMValidationError("metal-plugin serves text generation only, not pooling.")
     if inputs["type"] not in ("token", "embeds", "multimodal"):
         raise VLLMValidationError("metal-plugin takes only text, token and embedding prompts.")
-    for name in REFUSED:
-        if getattr(params, name):
-            raise VLLMValidationError(
-                f"metal-plugin does not support `{name}`. Leave it out.", parameter=name
-            )
     # vLLM lets through any id that the tokenizer knows, and MLX reads any index without a check.
     tokens = compress(inputs.get("prompt_token_ids") or (), inputs.get("is_token_ids") or repeat(1))
     if (token := max(tokens, default=0)) >= vocabulary:
@@ -66,6 +61,13 @@ def refuse_unsupported_request(inputs: Any, params: Any, vocabulary: int) -> Non
             "special token from the prompt.",
             parameter="prompt",
         )
+    if not isinstance(params, SamplingParams):
+        return refuse_unsupported_pooling(params)
+    for name in REFUSED:
+        if getattr(params, name):
+            raise VLLMValidationError(
+                f"metal-plugin does not support `{name}`. Leave it out.", parameter=name
+            )
     # These cross to the engine as 64-bit integers.
     for name in ("seed", "top_k"):
         if not -(2**63) <= (getattr(params, name) or 0) < 2**64:

@@ -16,6 +16,7 @@ from metal_plugin.models.probe import fit_model
 from metal_plugin.models.seam import ServedModel
 from metal_plugin.models.tuning import tune
 from metal_plugin.parallel.share import Share
+from metal_plugin.tasks.pooling.decoders import headless
 
 
 def prepare_model(
@@ -23,7 +24,8 @@ def prepare_model(
 ) -> ServedModel:
     config, started = vllm_config.model_config, time.perf_counter()
     dtype = shim_torch.mlx_dtype(config.dtype)
-    module = build_module(folder, dtype, config.hf_overrides, config.trust_remote_code)
+    wrap = headless if config.runner_type == "pooling" else None
+    module = build_module(folder, dtype, config.hf_overrides, config.trust_remote_code, wrap)
     share.take(module)
     check_weights_fit(device, size := weight_bytes(module))
     read_weights(module, vllm_config.load_config.use_tqdm_on_load)
@@ -34,7 +36,7 @@ def prepare_model(
     model = fit_model(module, name, dtype, share.serve, share.ranks.largest)
     share.fitted()
     actual, declared = model.trace.num_logits, config.get_vocab_size()
-    if not 0 < declared <= actual:
+    if wrap is None and not 0 < declared <= actual:
         raise ValueError(
             f"The model has {actual} tokens, and vLLM reads {declared} from its config. "
             "Pass --hf-overrides with the right vocab_size."

@@ -5,6 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 import shim_torch
@@ -55,7 +56,8 @@ class Requests(dict[str, Request]):
         tokens = list(new.prefill_token_ids)  # In one process, that is the scheduler's own.
         # In one process vLLM skips this, which is what makes its scheduler stop at
         # the end-of-sequence ids of the generation config.
-        new.sampling_params.__post_init__()
+        params = new.sampling_params or SamplingParams()  # A pooling request never uses them.
+        params.__post_init__()
         embeds = is_embed = None
         if new.prompt_embeds is not None:
             embeds = shim_torch.to_mlx(new.prompt_embeds)
@@ -66,7 +68,7 @@ class Requests(dict[str, Request]):
             len(tokens),
             new.num_computed_tokens,
             [np.array(blocks, np.int32) for blocks in new.block_ids],
-            self._sampler.start(new.req_id, new.sampling_params, tokens, new.prompt_len),
+            self._sampler.start(new.req_id, params, tokens, new.prompt_len),
             embeds,
             is_embed,
         )

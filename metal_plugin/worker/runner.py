@@ -14,8 +14,10 @@ from metal_plugin.models.seam import ServedModel
 from metal_plugin.sampling.sampler import Sampler
 from metal_plugin.speculate.speculator import Speculator
 from metal_plugin.tasks.feature import Feature
+from metal_plugin.tasks.pooling.pooler import Pooler
 from metal_plugin.worker.output import StepOutput
 from metal_plugin.worker.packing import Packed, pack
+from metal_plugin.worker.pooling import PooledOutput
 from metal_plugin.worker.requests import Requests
 
 
@@ -71,6 +73,12 @@ class Runner:
         self._score_prompts(packed, hidden)
         self._unsettled.append(StepOutput(packed, sampled, done, seeds))
         return self._unsettled[-1]
+
+    def pooled(self, pooler: Pooler) -> PooledOutput:
+        """Follows `execute` in place of `sample`."""
+        assert self._forwarded is not None
+        (packed, hidden), self._forwarded = self._forwarded, None
+        return PooledOutput(pooler, packed, hidden, self.pool)
 
     def settle(self, keep: int) -> None:
         while len(self._unsettled) > keep:

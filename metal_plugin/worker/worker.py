@@ -25,6 +25,7 @@ from metal_plugin.memory.device import gib, set_limits
 from metal_plugin.memory.plan import HEADROOM
 from metal_plugin.memory.pressure import watch_pressure
 from metal_plugin.models.checkpoint import fetch
+from metal_plugin.models.loading import weight_bytes
 from metal_plugin.options import WIRE
 from metal_plugin.parallel.agreement import check_agreement
 from metal_plugin.parallel.ranks import join
@@ -36,6 +37,13 @@ from metal_plugin.worker.drafters import draft_folder, prepare_drafter
 from metal_plugin.worker.executor import planned_settings
 from metal_plugin.worker.output import StepOutput
 from metal_plugin.worker.planning import apply_plan, measure, with_drafter
+from metal_plugin.worker.pooling import (
+    PooledOutput,
+    plan_encoder,
+    prepare_encoder,
+    prepare_pooler,
+    with_pooler,
+)
 from metal_plugin.worker.preparing import prepare_model
 from metal_plugin.worker.sharing import choose_runner, choose_share, own_device
 from metal_plugin.worker.vision import prepare_images, with_images
@@ -61,15 +69,20 @@ class MetalWorker(WorkerBase):
         self.layers = [*self.model.layers, *(self.drafter.layers if self.drafter else ())]
         self._stack, self._own = self.share.stack(self.layers)
         fit_block_size(self._stack, self.vllm_config)
+        self.pooler = prepare_pooler(self._folders[0], self.model, self.model_config)
+        if self.pooler and not self.layers:  # vLLM will not ask how much memory there is.
+            weights = weight_bytes(self.model.module) + weight_bytes(self.pooler.head)
+            self.plan = plan_encoder(weights, self._device, self.vllm_config)
 
     def _load(self) -> None:
         (folder, drafts), config = self._folders, self.vllm_config
-        self.model = prepare_model(folder, self._device, self.share, config)
+        encoder: Any = prepare_encoder(folder, self._device, config)
+        self.model: Any = encoder or prepare_model(folder, self._device, self.share, config)
         self.drafter = prepare_drafter(drafts, self.model, self._device, config)
         self.images = prepare_images(folder, self.model, config)
 
     def _features(self) -> list[Feature]:
-        return [self.images] if self.images else []
+        return [feature for feature in (self.images, self.pooler) if feature]
 
     def _new_speculator(self) -> Speculator | None:
         return Speculator(self.drafter, self.layers, self.vllm_config) if self.drafter else None
@@ -94,6 +107,7 @@ class MetalWorker(WorkerBase):
         shape = measure(self.model)
         shape = with_drafter(shape, self.drafter) if self.drafter else shape
         shape = with_images(shape, self.images, config) if self.images else shape
+        shape = with_pooler(shape, self.pooler, self.model_config) if self.pooler else shape
         shape = shape._replace(layers=self._stack, own=self._own)
         self.plan, offered = apply_plan(shape, self.backend, self._device, config, self.ranks)
         return offered
@@ -138,14 +152,17 @@ class MetalWorker(WorkerBase):
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return self.pooler.kind.value if self.pooler else ("generate",)
 
-    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+    def execute_model(
+        self, scheduler_output: SchedulerOutput
+    ) -> ModelRunnerOutput | PooledOutput | None:
         # vLLM starts the next step before it reads the last, and that one's error is the cause.
         if self._failure is not None:
             raise self._failure
         try:
-            return self.runner.execute(scheduler_output)
+            output = self.runner.execute(scheduler_output)
+            return self.runner.pooled(self.pooler) if self.pooler and output is None else output
         except Exception as error:
             self._fail(error)
             raise
@@ -232,11 +249,15 @@ class MetalWorker(WorkerBase):
         if self.images:
             self.images.encoded.clear()
 
+    def release_late_interaction_query_cache(self, query_keys: list[str]) -> None:
+        if self.pooler:
+            self.pooler.late_interaction.release_queries(query_keys)
+
     def synchronize_device(self) -> None:
         mx.synchronize()
 
     def shutdown(self) -> None:
         mx.synchronize()
         # vllm.LLM can start another engine in this process while this worker is still held.
-        for name in ("runner", "model", "drafter", "images"):
+        for name in ("runner", "model", "drafter", "images", "pooler"):
             self.__dict__.pop(name, None)

@@ -26,7 +26,6 @@ def configure(folder, **options):
         {"load_format": "dummy"},
         {"use_fp64_gumbel": True},
         {"attention_backend": "FLASH_ATTN"},
-        {"runner": "pooling"},
     ],
     ids=lambda option: next(iter(option)),
 )
