@@ -1,0 +1,1 @@
+"""Whisper: mlx-audio's model behind the seam, and the audio that each request attends to."""
