@@ -38,12 +38,12 @@ def main():
         importlib.import_module(f"vllm.{name}")
     started = time.perf_counter()
     from metal_plugin.platform import metal, registry
-    from metal_plugin.worker import preparing, worker
+    from metal_plugin.worker import parts, preparing, worker
 
     seconds["imports, with MLX and mlx-lm"] = time.perf_counter() - started
     timed(registry.ConfigParser, "parse", "config and checks")
     timed(metal.MetalPlatform, "check_and_update_config", "config and checks")
-    timed(worker, "prepare_model", "building and probing the model")
+    timed(parts, "prepare_model", "building and probing the model")
     timed(preparing, "read_weights", "building and probing the model", sign=-1)
     timed(worker.MetalWorker, "determine_available_memory", "shader check and plan")
     timed(worker.MetalWorker, "initialize_from_config", "a 256 MiB pool")

@@ -38,7 +38,7 @@ def survey(folder, backend):
         continued, _ = scenarios.prefix_hit(running, max(48, scenarios.block_size(running)))
         assert continued, "the prefix cache missed"
         scenarios.preemption(running)
-        return running.worker.model.tier, kinds(running.worker.model.layers)
+        return running.worker.parts.model.tier, kinds(running.worker.parts.model.layers)
 
 
 def main(names):

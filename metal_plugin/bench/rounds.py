@@ -71,7 +71,7 @@ def run_bench(
         engine = start_engine(config, clipped)
         stack.callback(engine.engine_core.shutdown)
         worker = engine.model_executor.driver_worker.worker
-        layers, module = worker.model.layers, plain_twin(worker.get_model(), folder, settings)
+        layers, module = worker.parts.model.layers, plain_twin(worker.get_model(), folder, settings)
         sides = {
             OURS: Ours(engine, worker.plan.weights + worker.plan.pool),
             MLX_LM: MlxLm(stack.enter_context(batch_generator(module, streams)), default_limits),

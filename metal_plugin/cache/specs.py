@@ -34,6 +34,16 @@ def cache_groups(layers: Sequence[Layer], config: VllmConfig) -> list[KVCacheGro
     return get_kv_cache_groups(config, layer_configs(layers, config))
 
 
+def pages(layers: Sequence[Layer], config: VllmConfig) -> list[tuple[int, int]]:
+    """Each layer's block size and page bytes, once vLLM has made them fit each other."""
+    sizes = {
+        name: (group.block_size, spec.page_size_bytes)
+        for group in cache_groups(layers, config)
+        for name, spec in group.kv_cache_specs.items()
+    }
+    return [sizes[layer_name(index)] for index in range(len(layers))]
+
+
 def narrowed(groups: list[KVCacheGroup], own: range) -> list[KVCacheGroup]:
     """As a pipeline's stage gets them, which holds that range of the layers."""
     return _project_kv_cache_groups_to_worker(groups, dict.fromkeys(map(layer_name, own)))

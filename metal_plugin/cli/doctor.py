@@ -92,8 +92,10 @@ def _plan(name: str, mac: int | None, report: dict[str, Any]) -> str:
     from metal_plugin.options import PLAN_ONLY
     from metal_plugin.platform.checks import checkpoint_config
     from metal_plugin.tasks.pooling.encoders import build_encoder, is_encoder
+    from metal_plugin.tasks.speech.whisper import is_whisper, sketch_whisper
     from metal_plugin.worker.planning import Shape, apply_plan
     from metal_plugin.worker.pooling import plan_encoder
+    from metal_plugin.worker.speech import with_audio
 
     device = typical_mac(mac) if mac else read_device()
     report["device"] = asdict(device)
@@ -104,10 +106,11 @@ def _plan(name: str, mac: int | None, report: dict[str, Any]) -> str:
         (module := build_encoder(saved)).set_dtype(dtype)
         report["plan"] = asdict(plan_encoder(weight_bytes(module), device, config))
         return f"{name} fits {device.name}"
-    module = sketch_module(saved, dtype)
+    module = (sketch_whisper if is_whisper(model) else sketch_module)(saved, dtype)
     trace = trace_model(module)
     step_token = _HIDDEN_COPIES * model.get_hidden_size() * model.dtype.itemsize
     shape = Shape(trace.layers, weight_bytes(module), trace.num_logits, step_token)
+    shape = with_audio(shape, model) if is_whisper(model) else shape
     config.cache_config.kv_cache_layout = LAYOUT
     fit_block_size(trace.layers, config)
     plan, _ = apply_plan(shape, Backend.METAL if mac else selected_backend(), device, config)

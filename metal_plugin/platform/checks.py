@@ -45,9 +45,10 @@ def check_model(config: "VllmConfig") -> None:
     from metal_plugin.models.checkpoint import check_weights, local_folder
     from metal_plugin.models.loading import check_config
     from metal_plugin.tasks.pooling.encoders import is_encoder
+    from metal_plugin.tasks.speech.whisper import is_whisper
 
     model = config.model_config
-    if not is_encoder(saved := checkpoint_config(model)):
+    if not (is_encoder(saved := checkpoint_config(model)) or is_whisper(model)):
         check_config(saved, model.trust_remote_code)
     _check_generation_config(model)
     if config.additional_config.get(PLAN_ONLY):

@@ -44,8 +44,10 @@ class MetalPlatform(Platform):
             from metal_plugin.platform.parallel import configure_parallel
             from metal_plugin.platform.pooling import configure_pooling
             from metal_plugin.platform.speculation import check_speculation
+            from metal_plugin.platform.speech import configure_speech
             from metal_plugin.platform.vision import configure_images
 
+            configure_speech(vllm_config)
             refuse_unsupported_flags(vllm_config)
             configure_pooling(vllm_config)
             check_model(vllm_config)
@@ -75,8 +77,9 @@ class MetalPlatform(Platform):
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from metal_plugin.platform.requests import refuse_unsupported_request
+        from metal_plugin.platform.speech import decoder_input
 
-        refuse_unsupported_request(processed_inputs, params, cls._vocabulary)
+        refuse_unsupported_request(decoder_input(processed_inputs), params, cls._vocabulary)
 
     @property
     def supported_dtypes(self) -> list["torch.dtype"]:

@@ -77,7 +77,6 @@ def _refuse_combinations(config: VllmConfig) -> None:
         "--speculative-config, other than ngram": speculation and speculation.method != "ngram",
         "--enable-lora": config.lora_config,
         "an embedding or scoring model": model.runner_type != "generate",
-        "a speech model": model.is_encoder_decoder,
     }
     if other := next((name for name, is_given in others.items() if is_given), None):
         raise ValueError(f"metal-plugin does not support {flag} together with {other}. Drop one.")

@@ -92,6 +92,7 @@ class ConfigParser(vllm_configs.HFConfigParser):
             config.dtype = _stored_dtype(str(model), revision) or declared or torch.bfloat16
 
         from metal_plugin.platform.pooling import register_poolers
+        from metal_plugin.platform.speech import with_speech
         from metal_plugin.platform.vision import with_images  # which imports MLX
 
         config.architectures = config.architectures or ["MLXForCausalLM"]
@@ -100,7 +101,7 @@ class ConfigParser(vllm_configs.HFConfigParser):
             if match is None or match[1][0] == "generate":
                 # A class, unlike vLLM's lazy entries, needs no subprocess to inspect it.
                 stub = with_images(TextModel, architecture, saved, str(model), revision)
-                ModelRegistry.register_model(architecture, stub)
+                ModelRegistry.register_model(architecture, with_speech(stub, architecture, saved))
         register_poolers(TextModel, config, kwargs.get("hf_overrides"))
 
         visible = {key: saved[key] for key in saved if key != "quantization_config"}

@@ -22,8 +22,7 @@ _MEDIA = "model_config.multimodal_config"
 _HONOURED: dict[str, tuple[str, Any]] = {
     "--speculative-config": ("speculative_config", None),
     "--enable-lora": ("lora_config", None),
-    "--tensor-parallel-size": ("parallel_config.tensor_parallel_size", 1),
-    "--pipeline-parallel-size": ("parallel_config.pipeline_parallel_size", 1),
+    "--tensor-parallel-size or --pipeline-parallel-size": ("parallel_config.world_size", 1),
     "--enable-prefix-caching": ("cache_config.enable_prefix_caching", False),
     "--runner": ("model_config.runner_type", "generate"),
     "--skip-tokenizer-init": ("model_config.skip_tokenizer_init", False),

@@ -15,12 +15,14 @@ from metal_plugin.cache.defaults import fit_prefix_caching
 from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.cache.needs import needs_of
 from metal_plugin.kernels.pieces import score_bytes
-from metal_plugin.memory.device import Device
-from metal_plugin.memory.plan import Flags, Plan, plan_memory
+from metal_plugin.log import logger
+from metal_plugin.memory.device import Device, gib, set_limits
+from metal_plugin.memory.plan import HEADROOM, Flags, Plan, plan_memory
+from metal_plugin.memory.pressure import watch_pressure
 from metal_plugin.models.loading import weight_bytes
 from metal_plugin.models.probe import probe_pool
 from metal_plugin.models.seam import ServedModel, Tier
-from metal_plugin.options import GIVEN
+from metal_plugin.options import GIVEN, WIRE
 from metal_plugin.parallel.ranks import ALONE, Ranks
 from metal_plugin.speculate.drafter import Drafter
 from metal_plugin.speculate.pacing import MAX_ROWS
@@ -37,6 +39,7 @@ class Shape(NamedTuple):
     draft_rows: int = 0  # of logits, in a step
     scratch: int = 0  # bytes that a feature needs beside the model's
     least_step: int = 0
+    sequence: int = 0  # bytes that a feature keeps for each running request
     own: range | None = None  # the layers that this rank holds, if not all
 
 
@@ -92,7 +95,9 @@ def apply_plan(
         scores = score_bytes([s for x in attention for s in x.scorings], model.max_model_len)
         needs = replace(needs, scratch=needs.scratch + scores)
     needs, flags = (
-        replace(needs, scratch=needs.scratch + shape.scratch),
+        replace(
+            needs, scratch=needs.scratch + shape.scratch, sequence=needs.sequence + shape.sequence
+        ),
         _flags(config, block_bytes),
     )
     plan = plan_memory(device, needs, flags)
@@ -111,6 +116,29 @@ def apply_plan(
     # vLLM divides by the size that a block has when all the groups overlay each other.
     offered = num_blocks * specs.block_bytes(held, overlaid=True)
     return replace(plan, pool=num_blocks * block_bytes, concurrency=concurrency, step=step), offered
+
+
+def start_plan(plan: Plan, backend: Backend, device: Device, config: VllmConfig) -> int:
+    """Sets MLX's limits, and says what will be served. Returns the bytes that are wired."""
+    # Never the whole working set, even if the flags fill it.
+    wanted = min(plan.total, int(HEADROOM * device.working_set))
+    wanted = wanted if config.additional_config.get(WIRE, True) else 0
+    wired = set_limits(wanted, plan.total, plan.activations)
+    logger.info(
+        "Serving on the %s backend (%s): weights %s, activations %s, KV pool %s, wired limit "
+        "%s; contexts of %d tokens, %d requests at once, steps of %d tokens",
+        *(backend, device.name),
+        *map(gib, (plan.weights, plan.activations, plan.pool, wired)),
+        *(config.model_config.max_model_len, plan.concurrency, plan.step),
+    )
+    if plan.total > device.free:
+        logger.warning(
+            "That is more than the %s that was free, so other apps will be swapped out. "
+            "Close some, or choose a smaller model or pool.",
+            gib(device.free),
+        )
+    watch_pressure(plan.pool)
+    return wired
 
 
 def _flags(config: VllmConfig, block_bytes: int) -> Flags:

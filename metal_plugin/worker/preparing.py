@@ -17,6 +17,7 @@ from metal_plugin.models.seam import ServedModel
 from metal_plugin.models.tuning import tune
 from metal_plugin.parallel.share import Share
 from metal_plugin.tasks.pooling.decoders import headless
+from metal_plugin.tasks.speech.whisper import is_whisper, load_whisper
 
 
 def prepare_model(
@@ -25,7 +26,10 @@ def prepare_model(
     config, started = vllm_config.model_config, time.perf_counter()
     dtype = shim_torch.mlx_dtype(config.dtype)
     wrap = headless if config.runner_type == "pooling" else None
-    module = build_module(folder, dtype, config.hf_overrides, config.trust_remote_code, wrap)
+    if is_whisper(config):
+        module = load_whisper(folder, config.hf_config.checkpoint | config.hf_overrides, dtype)
+    else:
+        module = build_module(folder, dtype, config.hf_overrides, config.trust_remote_code, wrap)
     share.take(module)
     check_weights_fit(device, size := weight_bytes(module))
     read_weights(module, vllm_config.load_config.use_tqdm_on_load)

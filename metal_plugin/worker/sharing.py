@@ -9,6 +9,8 @@ from metal_plugin.parallel.ranks import Ranks
 from metal_plugin.parallel.share import Share
 from metal_plugin.parallel.tensor import AgreedSampler, Slice
 from metal_plugin.sampling.sampler import Sampler
+from metal_plugin.tasks.speech.timestamps import TimestampSampler
+from metal_plugin.tasks.speech.whisper import is_whisper
 from metal_plugin.worker.runner import Runner
 from metal_plugin.worker.stages import StageRunner
 
@@ -27,4 +29,5 @@ def choose_share(ranks: Ranks, device: Device, config: VllmConfig) -> Share:
 def choose_runner(share: Share, config: VllmConfig) -> tuple[type[Runner], Sampler]:
     if isinstance(share, Slice):
         return Runner, AgreedSampler(config, share.ranks.group)
-    return StageRunner if isinstance(share, Stage) else Runner, Sampler(config)
+    sampler = TimestampSampler if is_whisper(config.model_config) else Sampler
+    return StageRunner if isinstance(share, Stage) else Runner, sampler(config)

@@ -10,12 +10,12 @@ from metal_plugin.worker.planning import Shape
 _HIDDEN_COPIES, _SCORE_COPIES = 32, 3  # of each frame and each pair, with two layers in flight
 
 
-def audio_features(model: ServedModel) -> list[Audio]:
+def prepare_audio(model: ServedModel) -> Audio | None:
     if not isinstance(model.module, Whisper):
-        return []
+        return None
     if model.tier is not Tier.PAGED:
         raise ValueError("Whisper needs the paged tier, and failed its probe. Try another --dtype.")
-    return [Audio(model.module)]
+    return Audio(model.module)
 
 
 def with_audio(shape: Shape, config: ModelConfig) -> Shape:

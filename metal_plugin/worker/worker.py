@@ -21,32 +21,22 @@ from metal_plugin.cache import specs
 from metal_plugin.cache.defaults import fit_block_size
 from metal_plugin.cache.pool import Pool
 from metal_plugin.log import logger
-from metal_plugin.memory.device import gib, set_limits
-from metal_plugin.memory.plan import HEADROOM
-from metal_plugin.memory.pressure import watch_pressure
 from metal_plugin.models.checkpoint import fetch
 from metal_plugin.models.loading import weight_bytes
-from metal_plugin.options import WIRE
 from metal_plugin.parallel.agreement import check_agreement
 from metal_plugin.parallel.ranks import join
 from metal_plugin.parallel.watch import end_rank
-from metal_plugin.speculate.speculator import Speculator
-from metal_plugin.tasks.feature import Feature
 from metal_plugin.worker.backends import checked_backend
-from metal_plugin.worker.drafters import draft_folder, prepare_drafter
+from metal_plugin.worker.drafters import draft_folder
 from metal_plugin.worker.executor import planned_settings
 from metal_plugin.worker.output import StepOutput
-from metal_plugin.worker.planning import apply_plan, measure, with_drafter
+from metal_plugin.worker.parts import Parts
+from metal_plugin.worker.planning import apply_plan, start_plan
 from metal_plugin.worker.pooling import (
     PooledOutput,
     plan_encoder,
-    prepare_encoder,
-    prepare_pooler,
-    with_pooler,
 )
-from metal_plugin.worker.preparing import prepare_model
 from metal_plugin.worker.sharing import choose_runner, choose_share, own_device
-from metal_plugin.worker.vision import prepare_images, with_images
 
 
 class MetalWorker(WorkerBase):
@@ -64,28 +54,17 @@ class MetalWorker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         self._folders = (fetch(self.vllm_config), draft_folder(self.vllm_config))
         check_agreement(self.ranks, self._folders[0], self.vllm_config)
-        self._load()
+        self.parts = parts = self._load()
         self._peak_at_load = mx.get_peak_memory()  # The plan's measurement resets it.
-        self.layers = [*self.model.layers, *(self.drafter.layers if self.drafter else ())]
+        self.layers, self._tasks = parts.layers, parts.tasks
         self._stack, self._own = self.share.stack(self.layers)
         fit_block_size(self._stack, self.vllm_config)
-        self.pooler = prepare_pooler(self._folders[0], self.model, self.model_config)
-        if self.pooler and not self.layers:  # vLLM will not ask how much memory there is.
-            weights = weight_bytes(self.model.module) + weight_bytes(self.pooler.head)
+        if parts.pooler and not self.layers:  # vLLM will not ask how much memory there is.
+            weights = weight_bytes(parts.model.module) + weight_bytes(parts.pooler.head)
             self.plan = plan_encoder(weights, self._device, self.vllm_config)
 
-    def _load(self) -> None:
-        (folder, drafts), config = self._folders, self.vllm_config
-        encoder: Any = prepare_encoder(folder, self._device, config)
-        self.model: Any = encoder or prepare_model(folder, self._device, self.share, config)
-        self.drafter = prepare_drafter(drafts, self.model, self._device, config)
-        self.images = prepare_images(folder, self.model, config)
-
-    def _features(self) -> list[Feature]:
-        return [feature for feature in (self.images, self.pooler) if feature]
-
-    def _new_speculator(self) -> Speculator | None:
-        return Speculator(self.drafter, self.layers, self.vllm_config) if self.drafter else None
+    def _load(self) -> Parts:
+        return Parts(*self._folders, self._device, self.share, self.vllm_config)
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return specs.layer_configs(self.layers, self.vllm_config, self._own.start)
@@ -94,21 +73,11 @@ class MetalWorker(WorkerBase):
         return [specs.LAYOUT]
 
     def determine_available_memory(self) -> int:
-        config, layers = self.vllm_config, self.layers
-        groups = specs.cache_groups(self._stack, config)
-        sizes = {
-            name: (group.block_size, spec.page_size_bytes)
-            for group in groups
-            for name, spec in group.kv_cache_specs.items()
-        }
-        pages = [sizes[specs.layer_name(index)] for index in self._own]
-        backends = self.ranks.gather(checked_backend(self.backend, layers, pages))
+        config = self.vllm_config
+        pages = specs.pages(self._stack, config)[self._own.start : self._own.stop]
+        backends = self.ranks.gather(checked_backend(self.backend, self.layers, pages))
         self.backend = Backend.PORTABLE if Backend.PORTABLE in backends else self.backend
-        shape = measure(self.model)
-        shape = with_drafter(shape, self.drafter) if self.drafter else shape
-        shape = with_images(shape, self.images, config) if self.images else shape
-        shape = with_pooler(shape, self.pooler, self.model_config) if self.pooler else shape
-        shape = shape._replace(layers=self._stack, own=self._own)
+        shape = self.parts.shape()._replace(layers=self._stack, own=self._own)
         self.plan, offered = apply_plan(shape, self.backend, self._device, config, self.ranks)
         return offered
 
@@ -119,29 +88,11 @@ class MetalWorker(WorkerBase):
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        plan, self._pool_config = self.plan, kv_cache_config
-        # Never the whole working set, even if the flags fill it.
-        wired = min(plan.total, int(HEADROOM * self._device.working_set))
-        wanted = self.vllm_config.additional_config.get(WIRE, True)
-        self._wired = set_limits(wired if wanted else 0, plan.total, plan.activations)
-        logger.info(
-            "Serving on the %s backend (%s): weights %s, activations %s, KV pool %s, wired limit "
-            "%s; contexts of %d tokens, %d requests at once, steps of %d tokens",
-            self.backend,
-            self._device.name,
-            *map(gib, (plan.weights, plan.activations, plan.pool, self._wired)),
-            *(self.model_config.max_model_len, plan.concurrency, plan.step),
-        )
-        if plan.total > self._device.free:
-            logger.warning(
-                "That is more than the %s that was free, so other apps will be swapped out. "
-                "Close some, or choose a smaller model or pool.",
-                gib(self._device.free),
-            )
-        watch_pressure(plan.pool)
+        self._pool_config, parts = kv_cache_config, self.parts
+        self._wired = start_plan(self.plan, self.backend, self._device, self.vllm_config)
         runner, sampler = choose_runner(self.share, self.vllm_config)
         self.runner = runner(
-            self.model, self._new_pool(), sampler, self._new_speculator(), self._features()
+            parts.model, self._new_pool(), sampler, parts.speculator(), parts.features
         )
 
     def _new_pool(self) -> Pool:
@@ -152,7 +103,7 @@ class MetalWorker(WorkerBase):
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return self.pooler.kind.value if self.pooler else ("generate",)
+        return self._tasks
 
     def execute_model(
         self, scheduler_output: SchedulerOutput
@@ -162,7 +113,9 @@ class MetalWorker(WorkerBase):
             raise self._failure
         try:
             output = self.runner.execute(scheduler_output)
-            return self.runner.pooled(self.pooler) if self.pooler and output is None else output
+            if output is None and (pooler := self.parts.pooler):
+                return self.runner.pooled(pooler)
+            return output
         except Exception as error:
             self._fail(error)
             raise
@@ -184,12 +137,12 @@ class MetalWorker(WorkerBase):
 
     def probe_forward(self) -> str | None:
         """For /health_generate: one token, in the block that vLLM gives to no request."""
-        if not (hasattr(self, "model") and hasattr(self.runner, "pool")):
+        if not (hasattr(self, "parts") and hasattr(self.runner, "pool")):
             return "the engine is asleep"
         pool = self.runner.pool
         span = Span(0, 1, [np.zeros(1, np.int32)] * len(pool.block_sizes), 0)
         try:
-            logits = self.model.forward(Batch.pack([span], mx.array([0]), [1]), pool)
+            logits = self.parts.model.forward(Batch.pack([span], mx.array([0]), [1]), pool)
             mx.eval(pool.storage.submit(logits), logits)
         except RuntimeError as error:
             self._fail(error)
@@ -206,16 +159,15 @@ class MetalWorker(WorkerBase):
         if "kv_cache" in tags:
             vars(self.runner).pop("pool", None)
         if "weights" in tags:
-            del self.runner.model, self.runner.speculator, self.model, self.drafter
-            self.runner.features, self.images = [], None
+            del self.runner.model, self.runner.speculator, self.runner.features, self.parts
         gc.collect()
         mx.clear_cache()
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        if "weights" in (tags or ["weights"]) and not hasattr(self, "model"):
-            self._load()
-            self.runner.model, self.runner.speculator = self.model, self._new_speculator()
-            self.runner.features = self._features()
+        if "weights" in (tags or ["weights"]) and not hasattr(self, "parts"):
+            self.parts = parts = self._load()
+            self.runner.model, self.runner.speculator = parts.model, parts.speculator()
+            self.runner.features = parts.features
         if "kv_cache" in (tags or ["kv_cache"]) and not hasattr(self.runner, "pool"):
             self.runner.pool = self._new_pool()
 
@@ -243,15 +195,15 @@ class MetalWorker(WorkerBase):
         logger.info("Capturing to %s", path)
 
     def get_model(self) -> Any:
-        return self.model.module
+        return self.parts.model.module
 
     def reset_encoder_cache(self) -> None:
-        if self.images:
-            self.images.encoded.clear()
+        if hasattr(self, "parts") and self.parts.images:
+            self.parts.images.encoded.clear()
 
     def release_late_interaction_query_cache(self, query_keys: list[str]) -> None:
-        if self.pooler:
-            self.pooler.late_interaction.release_queries(query_keys)
+        if hasattr(self, "parts") and self.parts.pooler:
+            self.parts.pooler.late_interaction.release_queries(query_keys)
 
     def synchronize_device(self) -> None:
         mx.synchronize()
@@ -259,5 +211,5 @@ class MetalWorker(WorkerBase):
     def shutdown(self) -> None:
         mx.synchronize()
         # vllm.LLM can start another engine in this process while this worker is still held.
-        for name in ("runner", "model", "drafter", "images", "pooler"):
+        for name in ("runner", "parts"):
             self.__dict__.pop(name, None)

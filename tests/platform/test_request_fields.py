@@ -13,8 +13,8 @@ from metal_plugin.platform.requests import ENGINE, REFUSED, SAMPLED
 FIELDS = {
     NewRequestData: (
         "req_id prompt_token_ids prefill_token_ids sampling_params block_ids num_computed_tokens "
-        "prompt_embeds prompt_is_token_ids",
-        "mm_features pooling_params lora_request replay_start",
+        "prompt_embeds prompt_is_token_ids mm_features pooling_params lora_request",
+        "replay_start",
     ),
     CachedRequestData: (
         "req_ids new_block_ids num_computed_tokens",
@@ -22,9 +22,9 @@ FIELDS = {
     ),
     SchedulerOutput: (
         "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens total_num_scheduled_tokens "
-        "finished_req_ids preempted_req_ids kv_cache_block_copies",
-        "scheduled_spec_decode_tokens num_spec_tokens_to_schedule skip_drafts "
-        "scheduled_encoder_inputs free_encoder_mm_hashes encoder_input_updates "
+        "finished_req_ids preempted_req_ids kv_cache_block_copies scheduled_spec_decode_tokens "
+        "scheduled_encoder_inputs free_encoder_mm_hashes encoder_input_updates",
+        "num_spec_tokens_to_schedule skip_drafts "
         "encoder_cache_events encoder_cache_epoch iteration_details new_block_ids_to_zero "
         "has_structured_output_requests has_structured_output_spec_decode "
         "pending_structured_output_tokens kv_connector_metadata has_sync_kv_loads "

@@ -111,7 +111,7 @@ def test_ngram_drafts_what_followed_the_latest_longest_match(checkpoint):
 def test_drafting_backs_off_and_steps_overlap_again(checkpoint):
     options = drafts.options("draft_model", checkpoint("llama", num_hidden_layers=1))
     with engine(checkpoint("llama"), disable_log_stats=False, **options) as running:
-        running.worker.drafter.cost = 0.1
+        running.worker.parts.drafter.cost = 0.1
         running.check([prompt(0, 10)], max_tokens=200)  # which no random model can foretell
         assert 0 < counters(running)["draft_tokens"].value < 30
 

@@ -76,7 +76,7 @@ def eager(running, rewrite=None):
 
     `rewrite(tokens, count)` gives drafts to take the place of the drafter's own.
     """
-    drafter, made = running.worker.drafter, []
+    drafter, made = running.worker.parts.drafter, []
     propose = drafter.propose
 
     def proposing(counts, pool):

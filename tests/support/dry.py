@@ -26,7 +26,7 @@ from metal_plugin.models.seam import ServedModel
 from metal_plugin.models.sketch import sketch_module
 from metal_plugin.models.tracing import trace_model
 from metal_plugin.models.tuning import speed_up
-from metal_plugin.worker import worker
+from metal_plugin.worker import parts, worker
 from metal_plugin.worker.planning import Shape
 from tests.support.engine import engine, prompt
 
@@ -134,11 +134,11 @@ def dry_engine(config, **options):
         stack.enter_context(mock.patch("metal_plugin.platform.checks.check_model"))
         replaced = {
             "prepare_model": lambda *_: _served(config),
-            "checked_backend": lambda backend, *_: backend,
             "measure": lambda model: Shape(model.layers, 1, model.trace.num_logits, 1),
-            "own_device": lambda _: typical_mac(2048),
         }
-        stack.enter_context(mock.patch.multiple(worker, **replaced))
+        stack.enter_context(mock.patch.multiple(parts, **replaced))
+        stack.enter_context(mock.patch.object(worker, "checked_backend", lambda own, *_: own))
+        stack.enter_context(mock.patch.object(worker, "own_device", lambda _: typical_mac(2048)))
         options = {"dtype": "bfloat16", "max_num_seqs": 64, "max_model_len": 1024} | options
         yield stack.enter_context(engine(folder, Backend.METAL, record=False, **options))
 

@@ -56,7 +56,7 @@ def test_logprobs_are_those_of_transformers(saved, name, backend):
     folder, *theirs = saved(name)
     mark, start = MODELS[name][1], words(0, 37)
     with engine(folder, backend, max_num_batched_tokens=80, **OPTIONS) as running:
-        tower, encoded = running.worker.images, []
+        tower, encoded = running.worker.parts.images, []
         encode = tower._encode
         tower._encode = lambda item: encoded.append(item) or encode(item)
 
@@ -91,10 +91,10 @@ def test_the_plan_counts_the_tower_unless_it_is_left_out(saved):
     folder, *theirs = saved("gemma4")
     with engine(folder, **OPTIONS) as running:
         both, worker = running.worker.plan, running.worker
-        assert with_images(Shape([], 0, 1, 1), worker.images, worker.vllm_config).scratch > 0
+        assert with_images(Shape([], 0, 1, 1), worker.parts.images, worker.vllm_config).scratch > 0
     with engine(folder, language_model_only=True, **OPTIONS) as running:
         check(running, theirs, (words(0, 9), []))
-        assert running.worker.images is None
+        assert running.worker.parts.images is None
         assert running.worker.plan.weights < both.weights
 
 

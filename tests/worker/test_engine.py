@@ -61,7 +61,9 @@ def test_logits_match_mlx_lm(checkpoint, model_type, backend, asynchronous):
 def test_dtype_is_honoured(checkpoint, backend, dtype, tolerance):
     with engine(checkpoint("llama", head_dim=64), backend, dtype=dtype) as running:
         running.check([prompt(0, 30), prompt(1, 3)], tolerance=tolerance)
-        assert {layer.layout.dtype for layer in running.worker.model.layers} == {getattr(mx, dtype)}
+        assert {layer.layout.dtype for layer in running.worker.parts.model.layers} == {
+            getattr(mx, dtype)
+        }
 
 
 def test_an_aborted_request_leaves_the_others_right_and_nothing_behind(checkpoint):
