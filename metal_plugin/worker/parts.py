@@ -22,7 +22,7 @@ class Parts:
         self, folder: Path, drafts: Path | None, device: Device, share: Share, config: VllmConfig
     ) -> None:
         self._config = config
-        encoder = prepare_encoder(folder, device, config)
+        encoder: Any = prepare_encoder(folder, device, config)
         self.model: Any = encoder or prepare_model(folder, device, share, config)
         self.drafter = prepare_drafter(drafts, self.model, device, config)
         self.images = prepare_images(folder, self.model, config)
