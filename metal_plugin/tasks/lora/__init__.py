@@ -1,0 +1,1 @@
+"""LoRA adapters, several of them in one packed step."""
