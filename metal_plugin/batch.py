@@ -1,11 +1,16 @@
 """The record of one step: every scheduled token, packed as a row of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
+
+# The LoRA adapters of the rows that a module is being called on, if any has one
+ADAPTERS: ContextVar[Any] = ContextVar("adapters", default=None)
 
 
 class Span(NamedTuple):
@@ -68,6 +73,16 @@ class Batch:
     tentative: Tentative | None
     bidirectional: Sequence[Bidirectional] = ()
     token_types: np.ndarray | None = None  # [rows], 1 in the second text of a pair
+    adapters: Any = None  # of its rows
+
+    @contextmanager
+    def adapting(self, start: int, stop: int) -> Iterator[None]:
+        """Surrounds a call of a module on that range of rows."""
+        token = ADAPTERS.set(self.adapters and self.adapters.within(start, stop))
+        try:
+            yield
+        finally:
+            ADAPTERS.reset(token)
 
     @classmethod
     def pack(

@@ -8,3 +8,5 @@ WIRE = "wire_memory"  # the only one for users
 GIVEN = "metal_plugin_given"  # which of vLLM's defaulted arguments the user set
 WORKERS_HERE = "metal_plugin_workers_here"  # of all replicas, on this machine
 PLAN_ONLY = "metal_plugin_plan_only"  # the config is the doctor's, and starts no engine
+LORA_COPIES = "metal_lora_copies"  # names the engine's folder for its copies of adapters
+INTERNAL = (GIVEN, WORKERS_HERE, PLAN_ONLY, LORA_COPIES)

@@ -30,6 +30,7 @@ class StateLayer:
     layout: StateFormat
     entries: tuple[int, ...]  # where in mlx-lm's cache each array goes
     num_entries: int  # of that cache, some of which may stay empty
+    kind: type | None = None  # that cache's class, which may be mlx-vlm's
 
 
 Layer = AttentionLayer | StateLayer

@@ -39,7 +39,7 @@ class StateCache:
     def opened(self, spans: range, in_place: bool = False, kept: int = 0) -> Iterator[ArraysCache]:
         """mlx-lm's cache for these spans as one batch. What the model leaves in it is stored."""
         layout, moves = self._layer.layout, self.at.plan(_moves, spans, kept)
-        cache = ArraysCache(self._layer.num_entries)
+        cache = (self._layer.kind or ArraysCache)(self._layer.num_entries)
         for array, entry in enumerate(self._layer.entries if moves.any_read else ()):
             if in_place and layout.delta and layout.delta.array == array:
                 cache[entry] = _PagedState(self._states, moves)
@@ -91,7 +91,10 @@ def call_by_sequence(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
                 return x[start : start + count].reshape(len(spans), length, *x.shape[2:])
             return real if x is cache else x
 
-        with cache.opened(spans, in_place=length <= MAX_DECODE_TOKENS, kept=kept) as real:
+        with (
+            batch.adapting(start, start + count),
+            cache.opened(spans, in_place=length <= MAX_DECODE_TOKENS, kept=kept) as real,
+        ):
             output = call(*map(unpack, args), **{name: unpack(x) for name, x in kwargs.items()})
         return (
             output if length == 1 else tree_map(lambda x: x.reshape(count, 1, *x.shape[2:]), output)

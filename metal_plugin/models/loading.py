@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
-from mlx_lm.utils import _get_classes, load_config, load_model
+from mlx_lm.utils import load_config, load_model
 from tqdm import tqdm
 
 from metal_plugin.hooks import Conversion
@@ -19,6 +18,7 @@ from metal_plugin.models.configs import as_mlx_reads
 from metal_plugin.models.formats.common import refuse
 from metal_plugin.models.formats.converting import converting_classes
 from metal_plugin.models.plugins import plugin_hooks
+from metal_plugin.models.sources import check_architecture, model_classes
 
 _PIECE_BYTES = 2**29  # Weights are read and converted at most this much at a time.
 _PIECES = 16  # at least. A slice of a weight is cut from the whole one.
@@ -28,7 +28,7 @@ def check_config(config: dict[str, Any], trust_remote_code: bool) -> Conversion 
     """Refuse what cannot be loaded. Returns the conversion that the weights need, if any."""
     conversion: Conversion | None = plugin_hooks().metal_checkpoint_format(config=config)
     if not config.get("model_file"):
-        _check_architecture(config | (conversion.config if conversion else {}))
+        check_architecture(config | (conversion.config if conversion else {}))
     elif not trust_remote_code:
         raise ValueError(
             f"The checkpoint defines its model in {config['model_file']}. "
@@ -39,20 +39,9 @@ def check_config(config: dict[str, Any], trust_remote_code: bool) -> Conversion 
     return conversion
 
 
-def _check_architecture(config: dict[str, Any]) -> None:
-    try:
-        _get_classes(config)
-    except (KeyError, ValueError, AttributeError):
-        raise ValueError(
-            f"mlx-lm {version('mlx-lm')} has no model for the architecture "
-            f"{config.get('architectures')} (model_type {config.get('model_type')!r}). "
-            "Choose another model, or upgrade metal-plugin."
-        ) from None
-
-
 def model_class(config: dict[str, Any]) -> type:
     conversion = plugin_hooks().metal_checkpoint_format(config=config)
-    return _get_classes(config | (conversion.config if conversion else {}))[0]
+    return model_classes(config | (conversion.config if conversion else {}))[0]
 
 
 def build_module(
@@ -65,7 +54,7 @@ def build_module(
     """The model in `dtype`, with weights that have not been read yet. `wrap` gets its classes."""
     check_weights(folder)
     config = as_mlx_reads(merged(load_config(folder), overrides))
-    classes = _get_classes
+    classes = model_classes
     if conversion := check_config(config, trust_remote_code):
         config |= conversion.config
         classes = partial(converting_classes, conversion, dtype)

@@ -92,7 +92,8 @@ class ServedModel:
     def backbone(self, batch: Batch, pool: Pool) -> mx.array:
         """The last hidden state of every row, as [rows, 1, hidden]."""
         if self.tier is Tier.PAGED:
-            return self.run(batch.tokens, self.stand_ins(batch, pool), batch.embeds)
+            with batch.adapting(0, len(batch.positions_np)):
+                return self.run(batch.tokens, self.stand_ins(batch, pool), batch.embeds)
         return self._run_per_sequence(batch, pool)
 
     def head(self, hidden: mx.array, rows: np.ndarray) -> mx.array:
@@ -127,7 +128,7 @@ class ServedModel:
         hidden = {}
         for span in sorted(range(len(batch.spans)), key=lambda span: batch.spans[span].turn):
             start, stop = batch.cu_rows[span : span + 2].tolist()
-            with ExitStack() as stack:
+            with batch.adapting(start, stop), ExitStack() as stack:
                 caches = [
                     GatheredCache(layer, store, at, span)
                     if isinstance(layer, AttentionLayer)

@@ -5,10 +5,10 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.utils import _get_classes
 
 from metal_plugin.models.configs import as_mlx_reads
 from metal_plugin.models.loading import check_config
+from metal_plugin.models.sources import model_classes
 
 
 def sketch_module(config: dict[str, Any], dtype: mx.Dtype) -> nn.Module:
@@ -23,7 +23,7 @@ def sketch_module(config: dict[str, Any], dtype: mx.Dtype) -> nn.Module:
         if stored:  # A conversion leaves the bits to be read off each layer's weights.
             is_fp8 = stored.get("quant_method") == "fp8" or "float" in stored.get("format", "")
             stored = {"bits": 8 if is_fp8 else stored.get("bits", 4)}
-    model_class, args_class = _get_classes(config)
+    model_class, args_class = model_classes(config)
     module = model_class(args_class.from_dict(copy.deepcopy(config)))
     module.set_dtype(dtype)
     module.eval()

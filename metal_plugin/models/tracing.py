@@ -97,7 +97,7 @@ def trace_model(model: nn.Module) -> Trace:
             recurrent[id(module)] = module
 
     def shape(cache: Any) -> Any:
-        if isinstance(cache, mlx_caches.CacheList):
+        if _kind(cache) == "CacheList":
             return [shape(inner) for inner in cache.caches]
         return indices.get(id(cache))
 
@@ -107,9 +107,20 @@ def trace_model(model: nn.Module) -> Trace:
     return Trace(layers, tree, backbone, list(recurrent.values()), num_logits, users)
 
 
+def check_caches(caches: list[Any]) -> None:
+    for leaf in _leaves(caches):
+        _watch(leaf)
+
+
+def _kind(cache: Any) -> str | None:
+    """mlx-vlm has its own classes, under mlx-lm's names."""
+    homes = (mlx_caches.__name__, "mlx_vlm.models.cache", __name__)
+    return type(cache).__name__ if type(cache).__module__ in homes else None
+
+
 def _leaves(caches: Any) -> Iterator[Any]:
     for cache in caches:
-        if isinstance(cache, mlx_caches.CacheList):
+        if _kind(cache) == "CacheList":
             yield from _leaves(cache.caches)
         elif cache is not None:
             yield cache
@@ -117,9 +128,9 @@ def _leaves(caches: Any) -> Iterator[Any]:
 
 def _watch(cache: Any) -> _Uses:
     uses, kind = _Uses(), type(cache)
-    if kind is mlx_caches.ArraysCache:
+    if _kind(cache) == "ArraysCache":
         methods = ["__getitem__", "__setitem__"]
-    elif kind in (mlx_caches.KVCache, mlx_caches.RotatingKVCache, mlx_caches.ChunkedKVCache):
+    elif _kind(cache) in ("KVCache", "RotatingKVCache", "ChunkedKVCache"):
         methods = ["update_and_fetch"]
     else:
         raise UnsupportedModel(f"it keeps a cache of its own kind, {kind.__name__}")
@@ -145,7 +156,9 @@ def _calling_modules() -> list[tuple[nn.Module, bool]]:
     while frame is not None:
         module = frame.f_locals.get("self") if frame.f_code.co_name == "__call__" else None
         if isinstance(module, nn.Module):
-            modules.append((module, isinstance(frame.f_locals.get("cache"), list)))
+            # Llama's loop over its layers rebinds `cache` to each one's own.
+            takes_all = isinstance(frame.f_locals.get("cache"), list) or "layers" in module
+            modules.append((module, takes_all))
         frame = frame.f_back
     return modules[::-1]
 
@@ -159,7 +172,7 @@ def _shared(stacks: list[list[tuple[nn.Module, bool]]]) -> list[tuple[nn.Module,
 
 
 def _describe(cache: Any, uses: _Uses) -> Layer | None:
-    if isinstance(cache, mlx_caches.ArraysCache):
+    if _kind(cache) == "ArraysCache":
         held = {entry: x for entry, x in enumerate(cache.cache) if x is not None}
         if not held:
             return None
@@ -170,7 +183,7 @@ def _describe(cache: Any, uses: _Uses) -> Layer | None:
             gates, dtypes = inputs[3].size // inputs[4].size, tuple(x.dtype for x in inputs)
             rule = DeltaRule(list(held).index(entry), inputs[1].shape[2], gates, dtypes)
         layout = StateFormat(shapes, tuple(x.dtype for x in held.values()), rule)
-        return StateLayer(layout, tuple(held), len(cache.cache))
+        return StateLayer(layout, tuple(held), len(cache.cache), type(cache).__base__)
     keys, values = uses.fetched
     if keys is None:
         return None

@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 
+from metal_plugin.batch import ADAPTERS
 from metal_plugin.log import logger
 from metal_plugin.models.fusing import fuse_projections
 from metal_plugin.models.probe import distance, probe_batch, probe_pool
@@ -64,7 +65,8 @@ def _compiled_for_decode(module: nn.Module) -> Callable[..., mx.array]:
     compiled = mx.compile(lambda *args, **kwargs: function(reference(), *args, **kwargs))
 
     def call(original: Callable[..., mx.array], x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
-        return (compiled if x.shape[0] <= _MAX_ROWS else original)(x, *args, **kwargs)
+        usable = x.shape[0] <= _MAX_ROWS and ADAPTERS.get() is None  # A trace has no adapters.
+        return (compiled if usable else original)(x, *args, **kwargs)
 
     return call
 

@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
 from metal_plugin.backend import selected_backend
-from metal_plugin.options import GIVEN, KV_BITS, PLAN_ONLY, WIRE, WORKERS_HERE
+from metal_plugin.options import INTERNAL, KV_BITS, WIRE
 from metal_plugin.platform.parallel import EXECUTOR
 
 # flag: (where it lands in VllmConfig, the values that we honour)
@@ -24,7 +24,6 @@ _HONOURED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "--ubatch-size": ("parallel_config.ubatch_size", (0, 1)),
     "--numa-bind": ("parallel_config.numa_bind", _OFF),
     "--kv-cache-dtype-skip-layers": ("cache_config.kv_cache_dtype_skip_layers", _OFF),
-    "--enable-lora": ("lora_config", _OFF),
     "--kv-transfer-config": ("kv_transfer_config", _OFF),
     "--ec-transfer-config": ("ec_transfer_config", _OFF),
     "--weight-transfer-config": ("weight_transfer_config", _OFF),
@@ -79,9 +78,7 @@ def refuse_unsupported_flags(config: VllmConfig) -> None:
     ):
         refused.append("--profiler-config, other than `torch` on the metal backend")
     for key, value in config.additional_config.items():
-        if key not in (GIVEN, PLAN_ONLY, WORKERS_HERE) and not (
-            key == WIRE and isinstance(value, bool)
-        ):
+        if key not in INTERNAL and not (key == WIRE and isinstance(value, bool)):
             refused.append(f"--additional-config {key}={value!r} ({WIRE} takes true or false)")
     if callable(model.hf_overrides):
         refused.append("hf_overrides as a function")

@@ -41,6 +41,7 @@ class MetalPlatform(Platform):
         if vllm_config.model_config is not None:
             from metal_plugin.platform.eos import add_eos_ids
             from metal_plugin.platform.flags import refuse_unsupported_flags
+            from metal_plugin.platform.lora import configure_lora
             from metal_plugin.platform.parallel import configure_parallel
             from metal_plugin.platform.pooling import configure_pooling
             from metal_plugin.platform.speculation import check_speculation
@@ -54,6 +55,7 @@ class MetalPlatform(Platform):
             check_speculation(vllm_config)
             configure_images(vllm_config)
             configure_parallel(vllm_config)
+            configure_lora(vllm_config)
             cls._vocabulary = vllm_config.model_config.get_vocab_size()
             add_eos_ids(vllm_config.model_config)
             # Unless the user chose a length, fit it to the pool instead of failing to start.
@@ -76,10 +78,12 @@ class MetalPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from metal_plugin.platform.lora import require_adapter
         from metal_plugin.platform.requests import refuse_unsupported_request
         from metal_plugin.platform.speech import decoder_input
 
         refuse_unsupported_request(decoder_input(processed_inputs), params, cls._vocabulary)
+        require_adapter()
 
     @property
     def supported_dtypes(self) -> list["torch.dtype"]:

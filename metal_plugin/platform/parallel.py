@@ -75,7 +75,6 @@ def _refuse_combinations(config: VllmConfig) -> None:
         and parallel.nnodes_within_dp > 1,
         "--speculative-config": speculation and not is_tensor,
         "--speculative-config, other than ngram": speculation and speculation.method != "ngram",
-        "--enable-lora": config.lora_config,
         "an embedding or scoring model": model.runner_type != "generate",
     }
     if other := next((name for name, is_given in others.items() if is_given), None):

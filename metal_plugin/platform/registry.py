@@ -27,10 +27,7 @@ _DRAFT_ARCHITECTURES = ("Qwen3_5MTP", "Qwen3_5MoeMTP", "Gemma4MTPModel")
 
 
 class TextModel(torch.nn.Module, SupportsLoRA, SupportsPP):
-    """What vLLM's registry takes for a text generator. It is inspected, and never built.
-
-    It claims LoRA and pipelines so that our refusal is the one seen: vLLM's blames the model.
-    """
+    """What vLLM's registry takes for a text generator. It is inspected, and never built."""
 
     def __init__(self, vllm_config: Any, prefix: str = "") -> None:
         raise TypeError("metal-plugin runs mlx-lm's models, not torch modules")

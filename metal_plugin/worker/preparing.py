@@ -14,6 +14,7 @@ from metal_plugin.models.embeds import enable_embeds
 from metal_plugin.models.loading import build_module, read_weights, weight_bytes
 from metal_plugin.models.probe import fit_model
 from metal_plugin.models.seam import ServedModel
+from metal_plugin.models.stepwise import check_stepwise
 from metal_plugin.models.tuning import tune
 from metal_plugin.parallel.share import Share
 from metal_plugin.tasks.pooling.decoders import headless
@@ -38,6 +39,7 @@ def prepare_model(
     share.ranks.gather(None)  # The host waits for a slower rank, since a GPU cannot for long.
     name = config.hf_config.checkpoint["model_type"]
     model = fit_model(module, name, dtype, share.serve, share.ranks.largest)
+    check_stepwise(model, name)
     share.fitted()
     actual, declared = model.trace.num_logits, config.get_vocab_size()
     if wrap is None and not 0 < declared <= actual:

@@ -26,9 +26,11 @@ from metal_plugin.models.loading import weight_bytes
 from metal_plugin.parallel.agreement import check_agreement
 from metal_plugin.parallel.ranks import join
 from metal_plugin.parallel.watch import end_rank
+from metal_plugin.tasks.feature import Feature
 from metal_plugin.worker.backends import checked_backend
 from metal_plugin.worker.drafters import draft_folder
 from metal_plugin.worker.executor import planned_settings
+from metal_plugin.worker.lora import LoraCalls, with_adapters
 from metal_plugin.worker.output import StepOutput
 from metal_plugin.worker.parts import Parts
 from metal_plugin.worker.planning import apply_plan, start_plan
@@ -39,7 +41,7 @@ from metal_plugin.worker.pooling import (
 from metal_plugin.worker.sharing import choose_runner, choose_share, own_device
 
 
-class MetalWorker(WorkerBase):
+class MetalWorker(LoraCalls, WorkerBase):
     def init_device(self) -> None:
         self.backend = selected_backend()
         self._failure: Exception | None = None
@@ -64,7 +66,12 @@ class MetalWorker(WorkerBase):
             self.plan = plan_encoder(weights, self._device, self.vllm_config)
 
     def _load(self) -> Parts:
-        return Parts(*self._folders, self._device, self.share, self.vllm_config)
+        parts = Parts(*self._folders, self._device, self.share, self.vllm_config)
+        self.prepare_adapters(parts.model)
+        return parts
+
+    def _features(self) -> list[Feature]:
+        return [*self.parts.features, *([self.adapters] if self.adapters else ())]
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return specs.layer_configs(self.layers, self.vllm_config, self._own.start)
@@ -78,6 +85,7 @@ class MetalWorker(WorkerBase):
         backends = self.ranks.gather(checked_backend(self.backend, self.layers, pages))
         self.backend = Backend.PORTABLE if Backend.PORTABLE in backends else self.backend
         shape = self.parts.shape()._replace(layers=self._stack, own=self._own)
+        shape = with_adapters(shape, self.adapters, config) if self.adapters else shape
         self.plan, offered = apply_plan(shape, self.backend, self._device, config, self.ranks)
         return offered
 
@@ -92,7 +100,7 @@ class MetalWorker(WorkerBase):
         self._wired = start_plan(self.plan, self.backend, self._device, self.vllm_config)
         runner, sampler = choose_runner(self.share, self.vllm_config)
         self.runner = runner(
-            parts.model, self._new_pool(), sampler, parts.speculator(), parts.features
+            parts.model, self._new_pool(), sampler, parts.speculator(), self._features()
         )
 
     def _new_pool(self) -> Pool:
@@ -160,6 +168,8 @@ class MetalWorker(WorkerBase):
             vars(self.runner).pop("pool", None)
         if "weights" in tags:
             del self.runner.model, self.runner.speculator, self.runner.features, self.parts
+            if self.adapters:
+                self.adapters.release()
         gc.collect()
         mx.clear_cache()
 
@@ -167,7 +177,7 @@ class MetalWorker(WorkerBase):
         if "weights" in (tags or ["weights"]) and not hasattr(self, "parts"):
             self.parts = parts = self._load()
             self.runner.model, self.runner.speculator = parts.model, parts.speculator()
-            self.runner.features = parts.features
+            self.runner.features = self._features()
         if "kv_cache" in (tags or ["kv_cache"]) and not hasattr(self.runner, "pool"):
             self.runner.pool = self._new_pool()
 
@@ -210,6 +220,8 @@ class MetalWorker(WorkerBase):
 
     def shutdown(self) -> None:
         mx.synchronize()
+        if self.adapters:
+            self.adapters.close()
         # vllm.LLM can start another engine in this process while this worker is still held.
-        for name in ("runner", "parts"):
+        for name in ("runner", "parts", "adapters"):
             self.__dict__.pop(name, None)

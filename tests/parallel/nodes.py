@@ -17,7 +17,9 @@ _PAIR = ["ip", "link", "add", "name", "first", "type", "veth", "peer", "name", "
 
 def rerun_in_namespace(*arguments):
     """Runs Python in a namespace of its own and returns the exit code, or None if it does not."""
-    if _INSIDE in os.environ or not shutil.which("unshare") or subprocess.call(_UNSHARE + _PAIR):
+    if _INSIDE in os.environ:
+        return _run("ip link set lo up")
+    if not shutil.which("unshare") or subprocess.call(_UNSHARE + _PAIR):
         return None
     return subprocess.call([*_UNSHARE, sys.executable, *arguments], env=os.environ | {_INSIDE: "1"})
 

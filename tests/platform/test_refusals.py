@@ -17,7 +17,6 @@ def configure(folder, **options):
 @pytest.mark.parametrize(
     "option",
     [
-        {"enable_lora": True},
         {"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}},
         {"kv_cache_dtype": "fp8"},
         {"kv_offloading_size": 1},

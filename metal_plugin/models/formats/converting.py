@@ -6,9 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.utils import _get_classes
 
 from metal_plugin.hooks import Conversion, Weights
+from metal_plugin.models.sources import model_classes
 
 _FIRST_EXPERT = re.compile(r"(.*)\.experts\.0\.(\w+)\.(\w+)")
 
@@ -17,7 +17,7 @@ def converting_classes(
     conversion: Conversion, dtype: mx.Dtype, config: dict[str, Any]
 ) -> tuple[Callable[[Any], nn.Module], type]:
     """For `load_model`'s `get_model_classes`. The model keeps its own class."""
-    model_class, args_class = _get_classes(config)
+    model_class, args_class = model_classes(config)
 
     def build(args: Any) -> nn.Module:
         module = model_class(args)
