@@ -14,7 +14,7 @@ from metal_plugin.models import probe
 from metal_plugin.models.fusing import fuse_projections
 from metal_plugin.models.loading import build_module, weight_bytes
 from metal_plugin.models.seam import intercept
-from metal_plugin.models.tracing import UnsupportedModel
+from metal_plugin.models.tracing import UnsupportedModel, trace_model
 from tests.support import tiny
 from tests.support.architectures import config_for
 from tests.support.engine import engine, prompt
@@ -108,3 +108,10 @@ def test_a_model_that_tuning_would_break_is_served_without(checkpoint, monkeypat
     monkeypatch.setattr(llama.MLP, "__call__", mlp)
     with engine(checkpoint("llama")) as running:
         running.check([prompt(0, 9)])
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "qwen3_5", "gemma4", "gpt_oss"])
+def test_the_backbone_stops_short_of_the_output_head(model_type):
+    """Or the head would run on every row of a prefill."""
+    module = tiny.build(config_for(model_type, vocab_size=160))
+    assert trace_model(module).backbone(mx.array([[1]])).shape[-1] == 64
