@@ -11,7 +11,7 @@ permissions:
 jobs:
   metal:
     runs-on: macos-15 # arm64
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -24,6 +24,8 @@ jobs:
         run: scripts/test.sh tests/kernels
       - name: The engine on Metal
         run: scripts/test.sh tests/worker tests/models/test_families.py
+      - name: Speculation, the other routes and several workers
+        run: scripts/test.sh tests/speculate tests/vision tests/pooling tests/speech tests/lora tests/parallel
       - name: vllm serve, which fails if the plugin fell back
         run: scripts/test.sh tests/test_serve.py
       - name: The torch shim
