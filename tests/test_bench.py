@@ -171,6 +171,7 @@ def test_figures_count_tokens_and_not_steps():
     [
         (["--no-such-flag"], "unrecognized arguments: --no-such-flag"),
         (["--tensor-parallel-size", "x"], "--tensor-parallel-size"),
+        (["--pipeline-parallel-size", 2], "It runs one worker"),
         (["--cpu-offload-gb", 1], "bench: metal-plugin does not support --cpu-offload-gb"),
         (["--max-model-len", 32], "Lower --max-tokens"),
         (["--workloads", "single", "--streams", 4], "--streams needs batch"),

@@ -31,6 +31,8 @@ def parse_flags(model: str, flags: Sequence[str], streams: int) -> EngineArgs:
     parsed = parser.parse_args(list(flags))
     if parsed.model != model:
         parser.error("--model names a second model")
+    if parsed.tensor_parallel_size * parsed.pipeline_parallel_size * parsed.data_parallel_size > 1:
+        raise ValueError("It runs one worker. Start a server with several, and pass --against.")
     return EngineArgs.from_cli_args(parsed)
 
 
