@@ -93,9 +93,11 @@ def _plan(name: str, mac: int | None, report: dict[str, Any]) -> str:
     from metal_plugin.platform.checks import checkpoint_config
     from metal_plugin.tasks.pooling.encoders import build_encoder, is_encoder
     from metal_plugin.tasks.speech.whisper import is_whisper, sketch_whisper
+    from metal_plugin.tasks.vision.towers import sketch_tower
     from metal_plugin.worker.planning import Shape, apply_plan
     from metal_plugin.worker.pooling import plan_encoder
     from metal_plugin.worker.speech import with_audio
+    from metal_plugin.worker.vision import tower_config, with_images
 
     device = typical_mac(mac) if mac else read_device()
     report["device"] = asdict(device)
@@ -111,6 +113,8 @@ def _plan(name: str, mac: int | None, report: dict[str, Any]) -> str:
     step_token = _HIDDEN_COPIES * model.get_hidden_size() * model.dtype.itemsize
     shape = Shape(trace.layers, weight_bytes(module), trace.num_logits, step_token)
     shape = with_audio(shape, model) if is_whisper(model) else shape
+    if vision := tower_config(model):
+        shape = with_images(shape, sketch_tower(vision, dtype), config)
     config.cache_config.kv_cache_layout = LAYOUT
     fit_block_size(trace.layers, config)
     plan, _ = apply_plan(shape, Backend.METAL if mac else selected_backend(), device, config)

@@ -25,6 +25,13 @@ def import_vlm(name: str) -> ModuleType:
         return import_module(f"mlx_vlm.{name}")
 
 
+def accept_processor_names() -> None:
+    """mlx-vlm's converter names Qwen's image processor by a class that transformers lacks."""
+    processor = import_module("transformers").Qwen2VLImageProcessor
+    # That may have replaced the lazy module.
+    vars(import_module("transformers")).setdefault("Qwen3VLImageProcessor", processor)
+
+
 def load_part(
     module: nn.Module,
     weights: dict[str, mx.array],

@@ -4,6 +4,7 @@ import functools
 from importlib import import_module
 from typing import Any
 
+from transformers import AutoProcessor
 from vllm.config import VllmConfig
 from vllm.config.multimodal import AudioDummyOptions, VideoDummyOptions
 from vllm.model_executor.models.interfaces import SupportsMultiModal
@@ -11,7 +12,7 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 from metal_plugin.log import logger
-from metal_plugin.models.vlm import INSTALL, has_vlm
+from metal_plugin.models.vlm import INSTALL, accept_processor_names, has_vlm
 from metal_plugin.tasks.vision.towers import FAMILIES, TOWER_WEIGHT
 
 MAX_PIXELS = 2**22  # 4,096 of Qwen's tokens. Its own limit takes gigabytes, and seconds a layer.
@@ -45,7 +46,26 @@ def with_images(
     if names and not any(map(TOWER_WEIGHT.search, names)):
         logger.warning("Serving text alone, since %s has no vision weights.", model)
         return stub
+    if _processor(model, revision) is None:
+        return stub
     return _image_model(stub, getattr(import_module(f"vllm.{family.vllm_module}"), architecture))
+
+
+@functools.cache
+def _processor(model: str, revision: str | None) -> Any:
+    accept_processor_names()
+    try:
+        processor = AutoProcessor.from_pretrained(model, revision=revision, trust_remote_code=False)
+        if not hasattr(processor, "image_processor"):
+            raise TypeError("it has no image processor")
+    except Exception as error:  # Its files can be wrong in any way, and text needs none of them.
+        logger.warning(
+            "Serving text alone, since transformers cannot load the processor of %s. For images, "
+            "use the processor files of the model's original release. The error: %s",
+            *(model, error),
+        )
+        return None
+    return processor
 
 
 @functools.cache
@@ -74,7 +94,9 @@ def configure_images(config: VllmConfig) -> None:
     if media.mm_processor_cache_type != "lru":
         raise ValueError("metal-plugin does not support --mm-processor-cache-type shm.")
     settings = media.mm_processor_kwargs or {}
+    accept_processor_names()  # in the engine's process too
     if model.uses_mrope and not {"max_pixels", "size", "images_kwargs"} & set(settings):
-        media.mm_processor_kwargs = settings | {"max_pixels": MAX_PIXELS}
+        own = _processor(model.model, model.revision).image_processor.size["longest_edge"]
+        media.mm_processor_kwargs = settings | {"max_pixels": min(own, MAX_PIXELS)}
     if model.is_mm_prefix_lm:
         config.scheduler_config.disable_chunked_mm_input = True

@@ -46,6 +46,6 @@ class Parts:
     def shape(self) -> Shape:
         shape, model = measure(self.model), self._config.model_config
         shape = with_drafter(shape, self.drafter) if self.drafter else shape
-        shape = with_images(shape, self.images, self._config) if self.images else shape
+        shape = with_images(shape, self.images.module, self._config) if self.images else shape
         shape = with_audio(shape, model) if self.audio else shape
         return with_pooler(shape, self.pooler, model) if self.pooler else shape

@@ -227,7 +227,11 @@ def test_over_a_quantized_base(tmp_path):
     nn.quantize(model, 32, 4)
     folder = tiny.write(tmp_path / "base", config, dict(tree_flatten(model.parameters())))
     with engine(folder, **LORA) as running:
-        check(running, mlx_cases(folder, tmp_path))
+        check(running, cases := mlx_cases(folder, tmp_path))
+    params = SamplingParams(temperature=0, max_tokens=2, prompt_logprobs=0)
+    with engine(folder, dtype="bfloat16", **LORA) as running:
+        outputs = generate(running, [prompt(0, 9)] * 3, [request for request, _ in cases], params)
+    assert len({repr(output.prompt_logprobs) for output in outputs}) == 3
 
 
 def test_recurrent_state_is_replayed_with_its_adapter(checkpoint, tmp_path):

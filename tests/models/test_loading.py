@@ -103,7 +103,7 @@ def test_a_vision_wrapper_serves_text(checkpoint, tmp_path, model_type, vision):
     tiny_tokenizer = tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCAB)}, "w0")
     tokenizers.Tokenizer(tiny_tokenizer).save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
-    with engine(tmp_path, skip_tokenizer_init=False, language_model_only=vision) as running:
+    with engine(tmp_path, skip_tokenizer_init=False) as running:
         running.folder = checkpoint(model_type)
         running.check([prompt(0, 30)])
 

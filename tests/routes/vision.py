@@ -5,6 +5,7 @@ python -m tests.routes.vision [smolvlm | text_only | a name from tests.support.p
 
 import base64
 import io
+import json
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -78,10 +79,10 @@ def refusal(server, *parts):
 
 def smolvlm():
     size = {"size": {"longest_edge": 512}}  # One tile. Its default of 17 takes a CPU minutes.
-    flags = ["--dtype=float32", "--max-model-len=2048"]
+    flags = ["--dtype=float32", "--max-model-len=2048", f"--mm-processor-kwargs={json.dumps(size)}"]
     parts = (picture("red", size=(300, 300)), "What colour is the circle?")
     with serving(SMOLVLM, "portable", *flags) as server, ThreadPoolExecutor() as others:
-        other = others.submit(ask, server, *parts, max_tokens=12, mm_processor_kwargs=size)
+        other = others.submit(ask, server, *parts, max_tokens=12)
         for damaged in (b"not an image", encoded(RED)[:100]):
             yield refusal(server, damaged, "What is this?")
         reply = other.result()

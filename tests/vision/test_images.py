@@ -1,11 +1,16 @@
 """Tiny vision models through the real engine, against transformers."""
 
+import json
+import shutil
+
+import mlx.core as mx
 import numpy as np
 import pytest
 from vllm import SamplingParams
 
+from metal_plugin.tasks.vision.towers import sketch_tower
 from metal_plugin.worker.planning import Shape
-from metal_plugin.worker.vision import with_images
+from metal_plugin.worker.vision import tower_config, with_images
 from tests.support import drafts, pictures
 from tests.support.backends import BACKENDS, SHADERS
 from tests.support.engine import engine
@@ -90,12 +95,51 @@ def test_with_drafts_and_after_sleep(saved, tmp_path, backend):
 def test_the_plan_counts_the_tower_unless_it_is_left_out(saved):
     folder, *theirs = saved("gemma4")
     with engine(folder, **OPTIONS) as running:
-        both, worker = running.worker.plan, running.worker
-        assert with_images(Shape([], 0, 1, 1), worker.parts.images, worker.vllm_config).scratch > 0
+        both, config = running.worker.plan, running.worker.vllm_config
+        sketch = sketch_tower(tower_config(config.model_config), mx.float32)
+        added = with_images(Shape([], 0, 1, 1), sketch, config)
+        assert added.scratch > 0 and added.least_step >= 70 + 2
     with engine(folder, language_model_only=True, **OPTIONS) as running:
         check(running, theirs, (words(0, 9), []))
         assert running.worker.parts.images is None
-        assert running.worker.plan.weights < both.weights
+        assert running.worker.plan.weights == both.weights - added.weights
+
+
+@pytest.mark.parametrize("flag", ["max_num_batched_tokens", "long_prefill_token_threshold"])
+def test_a_step_that_cannot_hold_an_image_is_refused(saved, flag):
+    with (
+        pytest.raises(ValueError, match=f"Raise --{flag.replace('_', '-')}"),
+        engine(saved("gemma3")[0], **OPTIONS, **{flag: 36}),
+    ):
+        pass
+
+
+def with_processor(folder, copy, change):
+    file = shutil.copytree(folder, copy / "model") / "processor_config.json"
+    settings = json.loads(file.read_text())
+    change(settings)
+    file.write_text(json.dumps(settings))
+    return file.parent
+
+
+def test_the_processor_as_mlx_vlm_names_it(saved, tmp_path):
+    folder, *theirs = saved("qwen3_vl")
+    name = {"image_processor_type": "Qwen3VLImageProcessor"}
+    folder = with_processor(folder, tmp_path, lambda x: x["image_processor"].update(name))
+    with engine(folder, **OPTIONS) as running:
+        # It is larger than the checkpoint's limit, which stays in force.
+        check(
+            running, theirs, (f"w01 {MODELS['qwen3_vl'][1]} w02", [picture("red", size=(200, 200))])
+        )
+
+
+def test_a_processor_that_does_not_load_leaves_text(saved, tmp_path):
+    folder, *theirs = saved("gemma4")
+    with engine(
+        with_processor(folder, tmp_path, lambda x: x.pop("video_processor")), **OPTIONS
+    ) as running:
+        assert running.worker.parts.images is None
+        check(running, theirs, (words(0, 9), []))
 
 
 def test_a_model_with_no_tower_here_refuses_an_image(checkpoint):

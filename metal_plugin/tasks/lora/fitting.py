@@ -33,7 +33,8 @@ class Fitter:
 
     @property
     def largest_bytes(self) -> int:
-        return sum(x.size(self._max_rank(x)[0]) for x in self.targets.values()) * self._dtype.size
+        targets = self.targets.values()
+        return sum(x.size(self._max_rank(x)[0]) * self._dtype_of(x).size for x in targets)
 
     def read(self, folder: Path) -> Adapter:
         factors = {}
@@ -43,7 +44,8 @@ class Fitter:
                 continue
             path = self._find(name)
             self._check(name, self.targets[path], a.shape, b.shape)
-            factors[path] = Factors(*(mx.contiguous(x.astype(self._dtype)) for x in (a, b)))
+            dtype = self._dtype_of(self.targets[path])
+            factors[path] = Factors(*(mx.contiguous(x.astype(dtype)) for x in (a, b)))
         if not factors:
             raise ValueError("it adapts no layer of this model. Serve the one it was trained on.")
         finite = mx.stack(
@@ -55,6 +57,10 @@ class Fitter:
                 f"{self._dtype}. Train it again, or pass --lora-dtype bfloat16 if they overflow."
             )
         return Adapter(factors)
+
+    def _dtype_of(self, target: Target) -> mx.Dtype:
+        """On a CPU, MLX gathers a product only in float32."""
+        return mx.float32 if target.experts and mx.default_device() == mx.cpu else self._dtype
 
     def _find(self, name: str) -> str:
         if (path := self._paths.get(_WRAPPERS.sub("", name))) is None:

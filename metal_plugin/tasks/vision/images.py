@@ -30,9 +30,9 @@ class Images:
         self.module, self._dtype = tower, shim_torch.mlx_dtype(config.dtype)
         self._family = FAMILIES[config.hf_config.checkpoint["model_type"]]
         self._bidirectional, vision = config.is_mm_prefix_lm, config.hf_config.vision_config
-        self.num_deeper = len(getattr(vision, "deepstack_visual_indexes", None) or ())
+        num_deeper = len(getattr(vision, "deepstack_visual_indexes", None) or ())
         scale = config.get_hidden_size() ** 0.5 if self._family.is_scaled else 1
-        self._splice = Splice(model, self.num_deeper, scale)
+        self._splice = Splice(model, num_deeper, scale)
         self._merged = vision.spatial_merge_size if config.uses_mrope else 0
         if self._merged:
             accept_axes(model.module, config.hf_text_config.rope_parameters["mrope_section"])

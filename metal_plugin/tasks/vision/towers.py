@@ -61,8 +61,15 @@ FAMILIES = {
 }
 
 
-def load_tower(folder: Path, config: dict[str, Any], dtype: mx.Dtype) -> nn.Module:
-    """mlx-vlm's model without its text and audio parts. Its weights have not been read yet."""
+def sketch_tower(config: dict[str, Any], dtype: mx.Dtype) -> nn.Module:
+    """With lazy weights, to learn its size."""
+    module = _whole_model(config)
+    del module["language_model"]
+    module.set_dtype(dtype)
+    return module
+
+
+def _whole_model(config: dict[str, Any]) -> nn.Module:
     package = import_vlm(f"models.{config['model_type']}")
     config = as_mlx_reads(config) | {"audio_config": None}
     config["text_config"]["mm_tokens_per_image"] = config.get("mm_tokens_per_image", 256)  # Gemma 3
@@ -71,7 +78,12 @@ def load_tower(folder: Path, config: dict[str, Any], dtype: mx.Dtype) -> nn.Modu
     settings = import_vlm("utils").update_module_configs(
         package.ModelConfig.from_dict(dict(config)), package, config, ["text", "vision"]
     )
-    module = package.Model(settings)
+    return package.Model(settings)
+
+
+def load_tower(folder: Path, config: dict[str, Any], dtype: mx.Dtype) -> nn.Module:
+    """mlx-vlm's model without its text and audio parts. Its weights have not been read yet."""
+    module = _whole_model(config)
     stored = (item for file in sorted(folder.glob(WEIGHTS)) for item in mx.load(file).items())
     weights = {name: weight for name, weight in stored if TOWER_WEIGHT.search(name)}
     for part in (module, module.get("vision_tower") or module.vision_model):
