@@ -31,6 +31,7 @@ class Needs:
     # The cache of one request
     full_token: int = 0  # for each token
     windows: tuple[tuple[int, int], ...] = ()  # (tokens in a window, bytes for each)
+    in_flight: int = 2  # steps
     fixed: int = 0  # recurrent state, and blocks that are partly empty
     checkpoint_token: int = 0  # what it also leaves in the prefix cache, for each token
 
@@ -43,8 +44,10 @@ class Needs:
         return self.scratch + varying + context * (self.gathered_token + step * self.score_pair)
 
     def cache(self, context: int, step: int) -> int:
-        """A sliding layer holds its window and the two steps in flight."""
-        sliding = sum(min(context, window + 2 * step) * size for window, size in self.windows)
+        """A sliding layer holds its window and the steps in flight."""
+        sliding = sum(
+            min(context, window + self.in_flight * step) * size for window, size in self.windows
+        )
         return self.fixed + context * self.full_token + sliding
 
 
@@ -97,7 +100,7 @@ def plan_memory(device: Device, needs: Needs, flags: Flags) -> Plan:
     spare = budget - least
 
     def step_fits(step: int) -> bool:
-        # Sliding layers hold two steps, which must not crowd the context out of a given pool.
+        # Sliding layers hold several steps, which must not crowd the context out of a given pool.
         held = needs.cache(flags.context, step) if flags.context else 8 * step * needs.sliding_token
         return (step - _STEPS[-1]) * _per_step(needs) <= spare / 4 and held <= (flags.pool or held)
 
@@ -182,7 +185,7 @@ _FLAG_NAMES = {
 
 def _per_step(needs: Needs) -> int:
     scores = needs.score_pair * min(needs.max_context, _LONG_CONTEXT)
-    return needs.step_token + 2 * needs.sliding_token + scores
+    return needs.step_token + needs.in_flight * needs.sliding_token + scores
 
 
 def _first(choices: tuple[int, ...], fits: Callable[[int], bool]) -> int:

@@ -20,6 +20,8 @@ _SETTINGS = {
     "--dtype": "model_config.dtype",
     "--hf-overrides": "model_config.hf_overrides",
     "--max-model-len": "model_config.max_model_len",
+    "--seed": "model_config.seed",
+    "--reasoning-parser or --reasoning-config": "reasoning_config",
     "--logprobs-mode": "model_config.logprobs_mode",
     "--masked-token-ids": "model_config.masked_token_ids",
     "--logits-processors": "model_config.logits_processors",

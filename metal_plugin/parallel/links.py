@@ -16,7 +16,6 @@ import psutil
 
 from metal_plugin.log import logger
 
-LOOPBACK = "127.0.0.1"
 Cables = dict[str, str]  # by the subnet of a Thunderbolt port, its RDMA device
 
 
@@ -50,28 +49,15 @@ def rdma_devices(cables: Sequence[Cables]) -> list[list[str | None]] | None:
     return matrix if all(row.count(None) == 1 for row in matrix) else None
 
 
-def interface_of(address: str) -> str:
-    for name, entry in _addresses():
-        if entry.address == address:
-            return name
-    raise ValueError(
-        f"No network interface here has the IPv4 address {address}. Set VLLM_HOST_IP to the one "
-        "at which the other nodes reach this machine."
-    )
-
-
 def _cables() -> Cables:
     if not shutil.which("ibv_devices"):
         return {}
     devices = subprocess.run(["ibv_devices"], capture_output=True, text=True).stdout.split()
     return {
         str(ip_interface(f"{entry.address}/{entry.netmask}").network): f"rdma_{name}"
-        for name, entry in _addresses()
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if f"rdma_{name}" in devices and entry.family == socket.AF_INET
         # Every port that has only assigned itself an address is in the same subnet.
-        if f"rdma_{name}" in devices and not ip_interface(entry.address).is_link_local
+        if not ip_interface(entry.address).is_link_local
     }
-
-
-def _addresses() -> list[tuple[str, Any]]:
-    interfaces = psutil.net_if_addrs().items()
-    return [(name, x) for name, own in interfaces for x in own if x.family == socket.AF_INET]

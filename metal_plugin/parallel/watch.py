@@ -1,17 +1,54 @@
-"""Ends a rank that has lost another. vLLM watches only the workers on its own machine."""
+"""Ranks on several machines meet, and then watch each other: vLLM watches only its own."""
 
 import os
+import socket
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import timedelta
 from typing import NoReturn
 
 import torch.distributed as dist
+from vllm.config import ParallelConfig
+from vllm.distributed.utils import create_tcp_store
 
 from metal_plugin.log import logger
 
 SILENT_SECONDS = 25
+PATIENCE = timedelta(days=1)  # with a rank that is alive, and may be downloading
+_JOIN_SECONDS = 300
+
+
+def meet(config: ParallelConfig, host: str, names: Sequence[str], rank: int) -> dist.Store:
+    seconds, port = config.distributed_timeout_seconds or _JOIN_SECONDS, config.master_port
+    try:
+        listener = None if rank else socket.create_server((host, port))
+    except OSError as error:
+        raise ValueError(
+            f"Cannot listen on --master-addr {host} and --master-port {port}: {error.strerror}. "
+            "Give an address of the machine with --node-rank 0, and a port that is free there."
+        ) from None
+    try:
+        options = {"is_master": not rank, "wait_for_workers": False}
+        store = create_tcp_store(
+            host, port, listener, timeout=timedelta(seconds=seconds), **options
+        )
+        store.set(names[rank], "")
+        with suppress(dist.DistStoreError):
+            store.wait(names)
+        missing = [name for name in names if not store.check([name])]
+    except dist.DistError:
+        missing = [names[0]]
+    if missing:
+        raise TimeoutError(
+            f"{' and '.join(missing)} did not join within {seconds} s. Start every node with the "
+            f"same --master-addr {host} and --master-port {port}, and check the cable and the "
+            "firewall. --distributed-timeout-seconds sets the wait."
+        )
+    _watch(store.clone(), names, rank)
+    store.set_timeout(PATIENCE)
+    return store
 
 
 def end_rank(reason: str) -> NoReturn:
@@ -20,7 +57,7 @@ def end_rank(reason: str) -> NoReturn:
     os._exit(1)
 
 
-def watch_ranks(store: dist.Store, names: Sequence[str], rank: int) -> None:
+def _watch(store: dist.Store, names: Sequence[str], rank: int) -> None:
     beats = [0] * len(names)
 
     def beat() -> None:

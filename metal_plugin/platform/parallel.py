@@ -9,7 +9,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from metal_plugin.log import logger
-from metal_plugin.options import WORKERS_HERE
+from metal_plugin.options import REPLICAS, WORKERS_HERE
 from metal_plugin.platform.serving.network import is_loopback
 
 EXECUTOR = "metal_plugin.worker.executor.PlannedExecutor"
@@ -48,6 +48,12 @@ def configure_parallel(config: VllmConfig) -> None:
         # By the time that a replica's worker starts, vLLM has made it forget the others.
         workers = parallel.data_parallel_size_local * parallel.world_size
         config.additional_config[WORKERS_HERE] = workers
+        if not workers:
+            raise ValueError(
+                "metal-plugin needs a replica on every node. Raise --data-parallel-size-local."
+            )
+        if parallel.data_parallel_size_local < parallel.data_parallel_size:
+            config.additional_config[REPLICAS] = parallel.data_parallel_size
     if parallel.nnodes_within_dp > 1:
         # vLLM tells the ranks of a machine by its number of devices.
         parallel.assigned_physical_gpu_ids = list(range(parallel.local_world_size))

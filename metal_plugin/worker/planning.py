@@ -100,6 +100,7 @@ def apply_plan(
         ),
         _flags(config, block_bytes),
     )
+    needs = replace(needs, in_flight=max(2, config.max_concurrent_batches))
     plan = plan_memory(device, needs, flags)
     if flags.step is None and plan.step < shape.least_step:
         plan = plan_memory(device, needs, replace(flags, step=shape.least_step))

@@ -3,9 +3,9 @@
 from vllm.config import VllmConfig
 
 from metal_plugin.memory.device import Device, read_device
-from metal_plugin.options import WORKERS_HERE
+from metal_plugin.options import REPLICAS, WORKERS_HERE
 from metal_plugin.parallel.pipeline import Stage
-from metal_plugin.parallel.ranks import Ranks
+from metal_plugin.parallel.ranks import ALONE, Ranks, join_replicas
 from metal_plugin.parallel.share import Share
 from metal_plugin.parallel.tensor import AgreedSampler, Slice
 from metal_plugin.sampling.sampler import Sampler
@@ -13,6 +13,12 @@ from metal_plugin.tasks.speech.timestamps import TimestampSampler
 from metal_plugin.tasks.speech.whisper import is_whisper
 from metal_plugin.worker.runner import Runner
 from metal_plugin.worker.stages import StageRunner
+
+
+def other_replicas(rank: int, config: VllmConfig) -> Ranks:
+    """Those that a replica's first rank must agree with and watch."""
+    count = config.additional_config.get(REPLICAS)
+    return join_replicas(config.parallel_config, count) if count and not rank else ALONE
 
 
 def own_device(config: VllmConfig) -> Device:

@@ -38,7 +38,7 @@ from metal_plugin.worker.pooling import (
     PooledOutput,
     plan_encoder,
 )
-from metal_plugin.worker.sharing import choose_runner, choose_share, own_device
+from metal_plugin.worker.sharing import choose_runner, choose_share, other_replicas, own_device
 
 
 class MetalWorker(LoraCalls, WorkerBase):
@@ -50,12 +50,14 @@ class MetalWorker(LoraCalls, WorkerBase):
         self.ranks = join(
             self.parallel_config, self.rank, self.local_rank, self.distributed_init_method
         )
+        self._replicas = other_replicas(self.rank, self.vllm_config)
         self._device = own_device(self.vllm_config)
         self.share = choose_share(self.ranks, self._device, self.vllm_config)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         self._folders = (fetch(self.vllm_config), draft_folder(self.vllm_config))
-        check_agreement(self.ranks, self._folders[0], self.vllm_config)
+        for group in (self.ranks, self._replicas):
+            check_agreement(group, self._folders[0], self.vllm_config)
         self.parts = parts = self._load()
         self._peak_at_load = mx.get_peak_memory()  # The plan's measurement resets it.
         self.layers, self._tasks = parts.layers, parts.tasks

@@ -7,6 +7,7 @@ import json
 import re
 import sys
 import tempfile
+import threading
 import time
 from functools import cache
 from pathlib import Path
@@ -89,7 +90,7 @@ def two_nodes():
 
 def failures():
     folder, _ = model("dense")
-    for flag in (TENSOR, PIPELINE):
+    for flag in (PIPELINE, DATA, TENSOR):
         with serving(folder, "portable", flag, *matching.FLAGS) as server:
             yield f"{flag}, a rank killed: {broken([server], kill_worker)}"
         with nodes.network() as net, net.both(folder, flag, *matching.FLAGS) as servers:
@@ -103,14 +104,17 @@ def failures():
 def joining():
     folder, _ = model("dense")
     other = tiny.write(Path(SCRATCH.name, "other"), *changed_weight(folder))
-    flags = (PIPELINE, "--skip-tokenizer-init", *matching.FLAGS)
+    flags, wait = ("--skip-tokenizer-init", *matching.FLAGS), "--distributed-timeout-seconds=5"
     with nodes.network() as net:
         for rank, absent in ((0, 1), (1, 0)):
-            wait = "--distributed-timeout-seconds=5"
-            with net.node(rank, net.free_port(), folder, wait, *flags) as server:
+            with net.node(rank, net.free_port(), folder, PIPELINE, wait, *flags) as server:
                 yield failure(server, rf"rank {absent} \(--node-rank {absent}\) did not join")
-        with net.both(folder, *flags, second_folder=other) as servers:
-            yield from (failure(x, "Rank 1 differs from rank 0 in the weights") for x in servers)
+        with net.node(0, net.free_port(), folder, DATA, wait, *flags) as server:
+            yield failure(server, "replica 1 did not join")
+        for flag in (PIPELINE, DATA):
+            with net.both(folder, flag, *flags, second_folder=other) as (leader, follower):
+                yield failure(leader, "Rank 1 differs from rank 0 in the weights")
+                follower.process.wait(60)
 
 
 def changed_weight(folder):
@@ -128,7 +132,8 @@ def failure(server, pattern):
 
 def kill_worker(server):
     family = psutil.Process(server.process.pid).children(recursive=True)
-    next(own for own in family if "Worker" in " ".join(own.cmdline())).kill()
+    titles = {own: " ".join(own.cmdline()) for own in family}
+    next(own for own in family if re.search("Worker|EngineCore_DP1", titles[own])).kill()
 
 
 def broken(servers, damage):
@@ -137,18 +142,25 @@ def broken(servers, damage):
     parents = [psutil.Process(server.process.pid) for server in servers]
     family = parents + [child for own in parents for child in own.children(recursive=True)]
     options = {"max_tokens": 1000, "stream": True, "extra_body": {"ignore_eos": True}}
-    stream = servers[0].client.completions.create(model="model", prompt=[5], timeout=90, **options)
+    if DATA in servers[0].process.args:
+        options["extra_headers"] = {"X-data-parallel-rank": "1"}
+    stream = servers[0].client.completions.create(model="model", prompt=[5], **options)
     next(iter(stream))
     began = time.monotonic()
     damage(servers[-1])
+    deadline = threading.Timer(70, servers[0].process.kill)  # Keep-alives defeat a time-out.
+    deadline.start()
     with pytest.raises(openai.APIError) as error:
         list(stream)
+    deadline.cancel()
     answered = time.monotonic() - began
     while (left := [own for own in family if not gone(own)]) and time.monotonic() < began + 60:
         time.sleep(0.1)
     for process in left:
         process.kill()
-    assert not left, f"{left} outlived the failure:\n{[x.log[-3000:] for x in servers]}"
+    assert not left and answered < 60, (
+        f"{left} outlived the failure:\n{[x.log[-3000:] for x in servers]}"
+    )
     return f"{error.value} after {answered:.0f} s, all gone after {time.monotonic() - began:.0f} s"
 
 
