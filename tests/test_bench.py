@@ -162,6 +162,7 @@ def test_figures_count_tokens_and_not_steps():
         "decode_tokens_per_s": 8 / 2,
         "ttft_ms": 1500,
         "itl_ms": 500,
+        "tokens_per_pass": 13 / 7,
     }
     assert "itl_ms" not in figures_of([[Reply(0, [(1, 4)])]])
 

@@ -20,6 +20,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from metal_plugin.backend import VARIABLE
 from metal_plugin.log import logger
+from metal_plugin.platform import checks
 
 _FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # What vLLM renames a checkpoint to when it takes it for a draft head
@@ -88,9 +89,10 @@ class ConfigParser(vllm_configs.HFConfigParser):
         if "quantization" in saved or declared is None:
             config.dtype = _stored_dtype(str(model), revision) or declared or torch.bfloat16
 
+        checks.check_install()  # These import MLX.
         from metal_plugin.platform.pooling import register_poolers
         from metal_plugin.platform.speech import with_speech
-        from metal_plugin.platform.vision import with_images  # which imports MLX
+        from metal_plugin.platform.vision import with_images
 
         config.architectures = config.architectures or ["MLXForCausalLM"]
         for architecture in (*config.architectures, *_DRAFT_ARCHITECTURES):

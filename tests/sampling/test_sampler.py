@@ -23,6 +23,7 @@ CONFIG = SimpleNamespace(
         max_model_len=64,
         logits_processors=None,
     ),
+    num_speculative_tokens=0,
     scheduler_config=SimpleNamespace(max_num_seqs=ROWS),
     reasoning_config=SimpleNamespace(
         reasoning_start_token_ids=[1],

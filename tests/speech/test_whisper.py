@@ -146,7 +146,7 @@ def test_a_checkpoint_that_mlx_audio_quantized(saved, tmp_path):
             "--speculative-config with Whisper",
         ),
         ({"enable_lora": True}, "--enable-lora with Whisper"),
-        ({"tensor_parallel_size": 2}, "--tensor-parallel-size with Whisper"),
+        ({"tensor_parallel_size": 2}, "--tensor-parallel-size or .* with Whisper"),
         ({"enable_prefix_caching": True}, "--enable-prefix-caching with Whisper"),
         ({"language_model_only": True}, "--language-model-only"),
         ({"hf_overrides": {"num_mel_bins": 128}}, r"spectrograms of shape \(16, 100\)"),

@@ -72,7 +72,8 @@ def _launches(*trees):
     text = io.StringIO()
     mx.export_to_dot(text, *(x for _, x in tree_flatten(trees)))
     names = re.findall(r'label ="(\w+)"', text.getvalue())
-    return Counter(name for name in names if name not in VIEWS)
+    # A compiled kernel is named after the shapes that this process first traced it with.
+    return Counter(re.sub("^Compiled.*", "Compiled", name) for name in names if name not in VIEWS)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ import pytest
 from vllm import EngineArgs, SamplingParams
 from vllm.exceptions import VLLMValidationError
 
+from metal_plugin.kernels import jobs
 from metal_plugin.memory import device, pressure
 from metal_plugin.models.loading import weight_bytes
 from metal_plugin.parallel.ranks import ALONE
@@ -75,6 +76,8 @@ def test_nothing_is_retained_from_step_to_step(checkpoint, backend):
             llm_engine.step()
             if step in (100, 2000):
                 mx.synchronize()
+                assert jobs._partitioned.cache_info().currsize <= 8
+                jobs._partitioned.cache_clear()
                 gc.collect()
                 arrays = {
                     id(x): x
