@@ -40,14 +40,16 @@ def possible_cuts(module: nn.Module) -> dict[int, mx.Dtype]:
         blank = mx.broadcast_to(marks[f"mark{index}"].astype(x.dtype), x.shape)
         return layer(blank, *args, **kwargs)
 
-    classes = [type(layer) for layer in layers]
+    originals = [(type(layer), dict(vars(layer))) for layer in layers]
     for index, layer in enumerate(layers):
         intercept_layer(layer, partial(marked, index))
     try:
         logits = module(mx.array([[1, 2, 3]]), cache=make_prompt_cache(module))
     finally:
-        for layer, original in zip(layers, classes, strict=True):
-            object.__setattr__(layer, "__class__", original)
+        # The wrappers go too, or they would keep the graph, and through it every weight.
+        for layer, (kind, attributes) in zip(layers, originals, strict=True):
+            object.__setattr__(layer, "__class__", kind)
+            object.__setattr__(layer, "__dict__", attributes)
     if [index for index, _ in inputs] != list(range(len(layers))):
         return {}
     cuts = {index: x.dtype for index, x in inputs[1:] if x.shape == inputs[0][1].shape}

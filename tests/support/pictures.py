@@ -1,5 +1,7 @@
 """Drawn pictures, and tiny vision models as transformers saves them."""
 
+import string
+
 import numpy as np
 import torch
 import transformers
@@ -8,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 WORDS = [f"w{index:02}" for index in range(100)]
 _SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "head_dim": 16}
-_TEXT = _SIZES | {"vocab_size": 128, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+_TEXT = _SIZES | {"vocab_size": 256, "num_key_value_heads": 2, "max_position_embeddings": 4096}
 _TOWER = {"hidden_size": 32, "intermediate_size": 32}
 
 
@@ -36,7 +38,8 @@ def _tokenizer(**named):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, extra_special_tokens=named, **special
     )
-    tokenizer.add_tokens(WORDS)  # which survive where transformers rebuilds a model's tokenizer
+    # Added tokens survive where transformers rebuilds a tokenizer. vLLM's server needs the labels.
+    tokenizer.add_tokens([*WORDS, *string.ascii_uppercase, *string.digits, "yes", "no"])
     return tokenizer, {f"{name}_id": ids[token] for name, token in named.items()}
 
 
@@ -96,7 +99,7 @@ def _gemma4(name):
     tokenizer, ids = _tokenizer(**{f"{kind}_token": text for kind, text in marks.items()})
     text = _TEXT | {"num_hidden_layers": 4, "sliding_window": 24, "global_head_dim": 32}
     text |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
-    text |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 128}
+    text |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 256}
     text |= {"use_bidirectional_attention": "vision", "final_logit_softcapping": 30.0}
     vision = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
     vision |= {"head_dim": 16, "patch_size": 4, "position_embedding_size": 128}
