@@ -4,6 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.cache import make_prompt_cache
 
 from metal_plugin.parallel.share import Share
 from metal_plugin.sampling.sampler import Sampled, Sampler
@@ -13,6 +14,8 @@ class Slice(Share):
     def take(self, module: nn.Module) -> None:
         try:
             module.shard(self.ranks.group)
+            # Heads that do not divide show only in a call. Nothing is evaluated.
+            module(mx.array([[1, 2]]), cache=make_prompt_cache(module))
         except Exception as error:  # Each model checks its sizes in its own way.
             raise ValueError(
                 f"mlx-lm cannot divide this model by --tensor-parallel-size {self.ranks.size}: "

@@ -53,7 +53,7 @@ def _qwen(name):
     if name.startswith("qwen3_5"):
         text = {"layer_types": ["linear_attention", "full_attention"] * 2, "num_hidden_layers": 4}
         text |= {
-            "linear_num_key_heads": 1,
+            "linear_num_key_heads": 2,
             "linear_num_value_heads": 2,
             "full_attention_interval": 2,
         }
