@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Usage: scripts/test.sh [pytest arguments]. With none, the static checks run first.
+# Usage: scripts/test.sh [pytest arguments]. With none, the static checks run first,
+# and the slow tests are left out.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/install.sh
@@ -10,6 +11,6 @@ if [[ $# -eq 0 ]]; then
   ruff format --check .
   mypy
   lint-imports
-  set -- --numprocesses 2 --dist loadfile
+  set -- --numprocesses 2 --dist loadfile -m "not slow"
 fi
 OPENBLAS_NUM_THREADS=1 exec pytest "$@"

@@ -5,7 +5,6 @@ copy each part, which costs the launches that fusing saves.
 """
 
 import copy
-import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -24,11 +23,9 @@ _ALIGNMENT = 16  # of each part, so that kernels can load vectors from it
 
 
 def fuse_projections(module: nn.Module) -> None:
-    groups = _siblings(module)
-    gc.collect()  # The unevaluated graphs of earlier traces would keep the replaced weights.
-    for members in groups:
+    for members in _siblings(module):
         fused = _Fused(members)
-        mx.clear_cache()  # So would MLX, whose cache has no limit yet.
+        mx.clear_cache()  # It has no limit yet, and would keep the replaced weights.
         for index, member in enumerate(members):
             intercept(member, partial(fused.part, index))
 

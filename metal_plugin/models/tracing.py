@@ -103,6 +103,8 @@ def trace_model(model: nn.Module) -> Trace:
 
     outer = _shared([callers for use in uses for callers in use.callers])
     backbone = [model, *(module for module, takes_all in outer if takes_all)][-1]
+    for use in uses:  # A class holds these until it is collected, and their graphs the weights.
+        use.fetched, use.delta = (None, None), None
     tree = [shape(cache) for cache in caches]
     return Trace(layers, tree, backbone, list(recurrent.values()), num_logits, users)
 
