@@ -1,9 +1,12 @@
 """The processes that serve one model. vLLM's gloo group controls, and MLX's carries the data."""
 
 import copyreg
+import os
 import pickle
+import tempfile
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -58,6 +61,11 @@ class Replicas(Ranks):
 
 
 def join(config: ParallelConfig, rank: int, local_rank: int, init_method: str) -> Ranks:
+    if (rank or config.data_parallel_index) and mx.default_device() == mx.cpu:
+        # MLX builds its CPU kernels there, with no lock against a worker that builds the same one.
+        folder = Path(tempfile.gettempdir(), f"mlx-{config.data_parallel_index}-{rank}")
+        folder.mkdir(exist_ok=True)
+        os.environ["TMPDIR"] = str(folder)
     if (size := config.world_size) == 1:
         return ALONE
     if config.nnodes_within_dp == 1:

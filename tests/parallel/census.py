@@ -12,6 +12,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+import torch
 from vllm.config import ParallelConfig
 
 from metal_plugin.batch import Batch, Span
@@ -69,6 +70,7 @@ def run_rank(rank, scratch, names, results):
             if rank:  # the last stage
                 results.put((name, kind, outcome))
     ranks.gather(None)
+    torch.distributed.destroy_process_group()  # or gloo's threads can abort the exit
 
 
 def survey(names):
@@ -85,7 +87,8 @@ def survey(names):
         for rank in ranks:
             rank.start()
         while any(rank.is_alive() for rank in ranks) or not results.empty():
-            assert not any(rank.exitcode for rank in ranks), "a rank failed"
+            codes = [rank.exitcode for rank in ranks]
+            assert not any(codes), f"the ranks exited with {codes}"
             if results.empty():
                 ranks[1].join(0.1)
             else:
