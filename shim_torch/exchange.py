@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 import torch
+from torch.utils.dlpack import DLDeviceType
 
 from shim_torch.device import default_device, synchronize
 
@@ -10,8 +11,9 @@ def to_torch(array: mx.array, device: torch.device | None = None) -> torch.Tenso
     """`array` on `device`, by default MPS. On the CPU the two share memory, so do not write."""
     array = mx.contiguous(array)  # torch takes no negative strides
     mx.eval(array)
-    # On a Mac, MLX exports a Metal buffer unless it is asked for a CPU one.
-    return torch.from_dlpack(array, device="cpu").to(device or default_device())
+    # On a Mac, MLX exports a Metal buffer unless it is asked for a CPU one, and torch never asks.
+    capsule = array.__dlpack__(dl_device=(DLDeviceType.kDLCPU, 0))
+    return torch.from_dlpack(capsule).to(device or default_device())
 
 
 def to_mlx(tensor: torch.Tensor) -> mx.array:
