@@ -26,6 +26,7 @@ class ShaderPages:
             )
         grid = (threads, layout.num_heads, keys.shape[0])
         launch = Launch(name, self._slab.page_words, self._template, grid)
+        keys, values = self._typed(keys, values)
         values = values if values.size else keys  # An empty array has no buffer.
         self._launcher.on_slab(self._slab, launch, keys, values, at.plan(_slots, span))
 
@@ -63,6 +64,10 @@ class ShaderPages:
         ]
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
+    def _typed(self, keys: mx.array, values: mx.array) -> Unwritten:
+        """The shaders read both as one type, and a float32 norm widens only one of them."""
+        return keys.astype(self.layout.dtype), values.astype(self.layout.dtype)
+
     def _run(
         self, plan: Attention, queries: mx.array, sinks: mx.array | None, new: Unwritten | None
     ) -> mx.array:
@@ -71,7 +76,7 @@ class ShaderPages:
             self._slab,
             attend,
             queries,
-            *(new or (unused, unused)),
+            *(self._typed(*new) if new else (unused, unused)),
             *inputs,
             unused if sinks is None else sinks,
         )

@@ -77,6 +77,23 @@ def test_a_context_of_more_partitions_than_a_simd_group_has_lanes(backend):
     assert contexts.attention_error(Scoring(2, 0.25)) <= TOLERANCE[F32]
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("bits", [0, 8])
+def test_keys_and_values_of_another_type_are_stored_in_the_pages_type(backend, bits):
+    """A norm that a checkpoint keeps in float32 gives keys and values different types."""
+    contexts = Contexts(backend, PageFormat(2, 64, 64, F16, bits), 16, [(20, 1)], 0)
+    pages, at, scoring = contexts.pages, contexts.at, Scoring(4, 0.125)
+    queries, keys, values = (contexts.draw(1, heads, 1, 64) for heads in (4, 2, 2))
+    pages.write(keys, values, at, None)
+    expected = pages.attend(queries, at, scoring, None)
+    mx.eval(expected)
+    for new in [(keys.astype(F32), values), (keys, values.astype(F32))]:
+        pages.write(-keys, -values, at, None)
+        assert mx.array_equal(pages.attend(queries, at, scoring, None, new), expected)
+        pages.write(*new, at, None)
+        assert mx.array_equal(pages.attend(queries, at, scoring, None), expected)
+
+
 @pytest.mark.parametrize("backend", SHADERS)
 def test_a_decode_does_not_depend_on_its_batch_mates(backend):
     contexts = Contexts(backend, PageFormat(3, 64, 64, F32), 16, [(70, 1), (600, 1)], 0)
