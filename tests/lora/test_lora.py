@@ -142,6 +142,17 @@ def test_an_untrained_layer_need_not_be_adaptable(llama, tmp_path):
     check(llama.running, [(LoRARequest("idle", 13, str(folder)), llama.cases["plain"][1])])
 
 
+def test_a_config_as_an_editor_saves_it(llama, tmp_path):
+    folder = shutil.copytree(llama.home / "plain", tmp_path / "x")
+    config, request = folder / "adapter_config.json", LoRARequest("edited", 14, str(folder))
+    text = config.read_text()
+    config.write_text(f"// tuned\n{text}")
+    with pytest.raises(VLLMValidationError, match=r"adapter_config\.json is not valid.*line 1"):
+        generate(llama.running, [[5]], request)
+    config.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    check(llama.running, [(request, llama.cases["plain"][1])])
+
+
 def test_an_asynchronous_caller_must_load_first(llama):
     processor = llama.running.llm.llm_engine.input_processor
     inputs = {"type": "token", "prompt_token_ids": [5]}
@@ -182,7 +193,8 @@ def pair(name, inputs=64, outputs=64):
         ({"modules_to_save": ["norm"]}, {}, "modules_to_save"),
         ({"target_parameters": ["mlp.experts.down_proj"]}, {}, "target_parameters"),
         ({"peft_type": "IA3"}, {}, "IA3"),
-        ({"fine_tune_type": "dora"}, {}, "fine_tune_type is dora"),
+        ({"fine_tune_type": "dora"}, {}, "fine_tune_type is 'dora'"),
+        ({"lora_parameters": {"scale": "2"}}, {}, "no number for scale"),
         ({"lora_parameters": {"scale": 2}}, {}, r"has no adapters\.safetensors"),
         ({}, None, "truncated or damaged"),
     ],

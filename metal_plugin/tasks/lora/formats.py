@@ -30,7 +30,10 @@ _REFUSED = (
 
 def read_factors(folder: Path, limits: LoRAConfig) -> dict[str, Factors]:
     """In float32, by the names that the file has for its layers."""
-    config = json.loads((folder / CONFIG).read_text())
+    try:
+        config = json.loads((folder / CONFIG).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{CONFIG} is not valid JSON ({error}). Correct it.") from None
     if "lora_parameters" in config or "fine_tune_type" in config:
         return dict(_mlx(folder, config))
     return dict(_peft(folder, config, limits))
@@ -40,7 +43,7 @@ def _peft(
     folder: Path, config: dict[str, Any], limits: LoRAConfig
 ) -> Iterator[tuple[str, Factors]]:
     if (kind := config.get("peft_type", "LORA")) != "LORA":
-        raise ValueError(f"its peft_type is {kind}, and only LORA is served. {MERGE}")
+        raise ValueError(f"its peft_type is {kind!r}, and only LORA is served. {MERGE}")
     if refused := [key for key in _REFUSED if config.get(key)]:
         raise ValueError(f"metal-plugin does not support {', '.join(refused)}. {MERGE}")
     helper = PEFTHelper.from_dict(config)
@@ -58,9 +61,11 @@ def _peft(
 
 def _mlx(folder: Path, config: dict[str, Any]) -> Iterator[tuple[str, Factors]]:
     if (kind := config.get("fine_tune_type", "lora")) != "lora":
-        raise ValueError(f"its fine_tune_type is {kind}, and only lora is served. {MERGE}")
-    if (scale := config.get("lora_parameters", {}).get("scale")) is None:
-        raise ValueError(f"{CONFIG} has no scale in lora_parameters. Add the one it trained with.")
+        raise ValueError(f"its fine_tune_type is {kind!r}, and only lora is served. {MERGE}")
+    if not isinstance(scale := config.get("lora_parameters", {}).get("scale"), int | float):
+        raise ValueError(
+            f"{CONFIG} has no number for scale in lora_parameters. Give the one it trained with."
+        )
     for name, a, b in _pairs(_tensors(folder, _MLX_FILES), r"(.+)\.lora_([ab])"):
         if a.ndim == b.ndim == 3:  # Experts are stored the other way round.
             a, b = a.swapaxes(1, 2), b.swapaxes(1, 2)
