@@ -66,7 +66,7 @@ def compare(reply, model, processor, *parts, **options):
         rows = model(**inputs).logits[0, -1 - new.shape[1] : -1].log_softmax(-1)
     ours = [token.logprob for token in reply.choices[0].logprobs.content]
     error = np.abs(rows.gather(1, new.T)[:, 0].numpy() - ours).max()
-    assert error < 2e-3, error
+    assert error < 2e-4, error
     return error, rows.argmax(-1).tolist() == new[0].tolist()
 
 

@@ -50,7 +50,7 @@ def check(running, theirs, *requests):
             for row, top in zip(expected, reply.logprobs, strict=True)
             for token, own in top.items()
         ]
-        assert np.abs(errors).max() < 2e-3
+        assert np.abs(errors).max() < 5e-5  # The other kind of GELU gives 3e-4.
     return [output.num_cached_tokens for output in outputs]
 
 

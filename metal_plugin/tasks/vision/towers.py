@@ -78,7 +78,14 @@ def _whole_model(config: dict[str, Any]) -> nn.Module:
     settings = import_vlm("utils").update_module_configs(
         package.ModelConfig.from_dict(dict(config)), package, config, ["text", "vision"]
     )
-    return package.Model(settings)
+    module = package.Model(settings)
+    if config["model_type"] == "qwen3_vl_moe":  # mlx-vlm has the two kinds of GELU swapped.
+        tower = module.vision_tower
+        for block in tower.blocks:
+            block.mlp.act_fn = nn.GELU(approx="tanh")
+        for merger in (tower.merger, *tower.deepstack_merger_list):
+            merger.act_fn = nn.GELU()
+    return module
 
 
 def load_tower(folder: Path, config: dict[str, Any], dtype: mx.Dtype) -> nn.Module:
