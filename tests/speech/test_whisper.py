@@ -73,7 +73,7 @@ def test_a_ragged_batch_matches_transformers_through_preemption(saved, backend):
     for _, tokens in requests[1::3]:
         tokens[-1] = ZERO
     with engine(folder, backend, num_gpu_blocks_override=8, **OPTIONS) as running:
-        assert error(running, theirs, requests, max_tokens=24) < 1e-3
+        assert error(running, theirs, requests, max_tokens=24) < 1e-4
         assert running.num_preemptions
         lengths = [sorted(step.num_scheduled_tokens.values()) for step in running.steps]
         assert any(own[0] == 1 < own[-1] for own in lengths if own), "no step was mixed"
@@ -104,13 +104,13 @@ def test_the_life_of_an_engine(saved):
 
         # A repeated clip is encoded once, and the next one is not mistaken for it.
         with mock.patch.object(Whisper, "encode", autospec=True, side_effect=Whisper.encode) as spy:
-            assert error(running, theirs, [request(0, 1), request(0, 4), request(1, 4)]) < 1e-3
+            assert error(running, theirs, [request(0, 1), request(0, 4), request(1, 4)]) < 1e-4
         assert spy.call_count == 2
 
         assert running.worker.probe_forward() is None
         running.llm.sleep()
         running.llm.wake_up()
-        assert error(running, theirs, [request(2, 4)]) < 1e-3
+        assert error(running, theirs, [request(2, 4)]) < 1e-4
 
 
 def test_the_plan_counts_a_clip_for_each_request(saved):
