@@ -31,6 +31,7 @@ edits=(
   -e 's#\(2047, 1\)#(1023, 1)#; s#\(2048, 1\)#(1024, 1)#' # the ends of its context
   -e 's#vllm/llama-160m#distilbert/distilgpt2#'
   -e '/load_format="dummy"/d'
+  -e '/^@create_new_process_for_each_test/d' # It forks, and MLX's threads do not survive that.
   -e 's#kv_cache_bytes = 2_000_000#kv_cache_bytes = 8_000_000#' # 3 of its blocks
 )
 if [[ $(uname -s) != Darwin ]]; then
