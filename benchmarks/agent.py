@@ -22,7 +22,7 @@ TURNS, TURN_TOKENS, REPLY_TOKENS = 15, 400, 64
 
 def warm_turns(running):
     """Yields the seconds to each turn's first token, and the batches of its prefill."""
-    runner, batches = running.worker.runner, []
+    runner, batches = running.runner, []
     model, backbone = runner.model, runner.model.backbone
     model.backbone = lambda batch, pool: batches.append(batch) or backbone(batch, pool)
     params = SamplingParams(temperature=0, max_tokens=REPLY_TOKENS, ignore_eos=True)
@@ -36,7 +36,7 @@ def warm_turns(running):
         while not (outputs := engine.step()):
             pass
         first_token = time.perf_counter() - started
-        chunks = [batch for batch in batches if batch.spans[0].position < len(history)]
+        chunks = [batch for batch in batches if batch.spans[0].num_computed_tokens < len(history)]
         while engine.has_unfinished_requests():
             outputs = engine.step() or outputs
         history += outputs[0].outputs[0].token_ids
@@ -53,7 +53,7 @@ def main():
             with engine(folder, DEVICE_BACKEND, **options) as running:
                 turns = list(warm_turns(running))
                 # Afterwards, since it overwrites recurrent states that later turns would hit.
-                runner, measured = running.worker.runner, []
+                runner, measured = running.runner, []
                 for first_token, chunks in turns:
                     started = time.perf_counter()
                     for batch in chunks:

@@ -27,7 +27,13 @@ def kinds(layers):
         elif layer.latent:
             found.add("latent")
         else:
-            found.add("chunked" if layer.chunk else "sliding" if layer.window else "full")
+            found.add(
+                "chunked"
+                if layer.attention_chunk_size
+                else "sliding"
+                if layer.sliding_window
+                else "full"
+            )
     return ", ".join(sorted(found))
 
 
@@ -38,7 +44,7 @@ def survey(folder, backend):
         continued, _ = scenarios.prefix_hit(running, max(48, scenarios.block_size(running)))
         assert continued, "the prefix cache missed"
         scenarios.preemption(running)
-        return running.worker.parts.model.tier, kinds(running.worker.parts.model.layers)
+        return running.model.tier, kinds(running.model.layers)
 
 
 def main(names):

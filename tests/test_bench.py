@@ -18,7 +18,7 @@ from metal_plugin.bench.servers import find_server
 from metal_plugin.bench.workloads import Workload
 from metal_plugin.cache.layers import AttentionLayer
 from metal_plugin.cli import bench, main
-from metal_plugin.kernels.interface import PageFormat, Scoring
+from metal_plugin.kernels.interface import AttentionParams, PageFormat
 from metal_plugin.worker.worker import MetalWorker
 from tests.support.backends import SHADERS
 
@@ -196,7 +196,7 @@ def test_what_is_missing_is_named_before_the_model_is_read(monkeypatch):
 @pytest.mark.parametrize("backend", SHADERS)
 def test_both_kernels_are_timed_on_the_same_keys(backend):
     layout = PageFormat(2, 32, 32, mx.float32)
-    layers = [AttentionLayer(layout, scorings=frozenset([Scoring(4, 32**-0.5)]))]
+    layers = [AttentionLayer(layout, attn_variants=frozenset([AttentionParams(4, 32**-0.5)]))]
     kernel = time_attention(backend, layers, 16, rounds=1, contexts=(40, 300), footprint=2**16)
     assert [row["launches"] for row in kernel["contexts"]] == [4, 1]
     for row in kernel["contexts"]:

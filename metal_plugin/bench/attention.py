@@ -10,12 +10,12 @@ import mlx.core as mx
 import numpy as np
 
 from metal_plugin.backend import Backend
-from metal_plugin.batch import Batch, Span
 from metal_plugin.bench.figures import spread
 from metal_plugin.cache.layers import AttentionLayer, Layer
-from metal_plugin.kernels.addresses import Addresses
+from metal_plugin.input_batch import InputBatch, Span
 from metal_plugin.kernels.attention import shaders_attend
-from metal_plugin.kernels.interface import PageFormat, Scoring
+from metal_plugin.kernels.interface import AttentionParams, PageFormat
+from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.storage import make_storage
 
 Launch = Callable[[mx.array], mx.array]
@@ -29,18 +29,23 @@ def time_attention(
     contexts: Sequence[int] = (1024, 8192, 32768),
     footprint: int = 2**29,  # bytes that an evaluation reads: several times any chip's caches
 ) -> dict[str, Any]:
-    plain = [x for x in layers if isinstance(x, AttentionLayer) and x.scorings and not x.latent]
+    plain = [
+        x for x in layers if isinstance(x, AttentionLayer) and x.attn_variants and not x.latent
+    ]
     plain = [layer for layer in plain if shaders_attend(layer.layout)]
     if not plain:
         return {"skipped": "the model has no attention that both kernels take"}
-    layer = min(plain, key=lambda layer: layer.window)
-    layout, scoring = layer.layout._replace(bits=0), Scoring(*min(layer.scorings)[:2])
+    layer = min(plain, key=lambda layer: layer.sliding_window)
+    layout, attn_params = (
+        layer.layout._replace(bits=0),
+        AttentionParams(*min(layer.attn_variants)[:2]),
+    )
     bandwidth, rows = _bandwidth(footprint, rounds), []
     for context in contexts:
         size = context * layout.token_bytes
         count = -(-footprint // size)
-        chains = _chains(backend, layout, scoring, block_size, context, count)
-        queries = mx.random.normal((1, scoring.num_heads, 1, layout.key_size), layout.dtype)
+        chains = _chains(backend, layout, attn_params, block_size, context, count)
+        queries = mx.random.normal((1, attn_params.num_heads, 1, layout.head_size), layout.dtype)
         ours, theirs = (chain[-1](queries).astype(mx.float32) for chain in chains.values())
         row = {"context": context, "launches": count}
         row["error"] = (mx.abs(ours - theirs).max() / mx.abs(theirs).max()).item()
@@ -54,13 +59,18 @@ def time_attention(
             for name, (_, *kept) in times.items()
         }
         rows.append(row | figures)
-    heads = f"{scoring.num_heads} heads over {layout.num_heads} of {layout.key_size}"
+    heads = f"{attn_params.num_heads} heads over {layout.num_kv_heads} of {layout.head_size}"
     shape = f"{heads}, {str(layout.dtype).rpartition('.')[-1]}"
     return {"shape": shape, "bandwidth_gb_per_s": bandwidth / 1e9, "contexts": rows}
 
 
 def _chains(
-    backend: Backend, layout: PageFormat, scoring: Scoring, block: int, context: int, count: int
+    backend: Backend,
+    layout: PageFormat,
+    attn_params: AttentionParams,
+    block: int,
+    context: int,
+    count: int,
 ) -> dict[str, list[Launch]]:
     """For each kernel, a launch on each of `count` sequences. Ours lie in shuffled blocks."""
     num_blocks = count * -(-context // block)
@@ -68,24 +78,26 @@ def _chains(
     pages = storage.pages(0, layout.token_bytes * block, layout, block)
     attend = mx.fast.scaled_dot_product_attention
 
-    def at(position: int, table: np.ndarray) -> Addresses:
+    def attn_metadata(position: int, table: np.ndarray) -> AttentionMetadata:
         span = Span(position, context - position, [table], 0)
-        return Addresses(Batch.pack([span], mx.zeros(span.length, mx.int32), [0]), 0, block)
+        return AttentionMetadata(
+            InputBatch.pack([span], mx.zeros(span.query_len, mx.int32), [0]), 0, block
+        )
 
-    def paged(last: Addresses, queries: mx.array) -> mx.array:
-        return pages.attend(queries, last, scoring, None)
+    def paged(last: AttentionMetadata, queries: mx.array) -> mx.array:
+        return pages.attend(queries, last, attn_params, None)
 
     chains: dict[str, list[Launch]] = {"paged": [], "contiguous": []}
     blocks = 1 + np.random.default_rng(0).permutation(num_blocks).astype(np.int32)
     for table in blocks.reshape(count, -1):
         keys, values = (
-            mx.random.normal((1, layout.num_heads, context, size), layout.dtype)
-            for size in (layout.key_size, layout.value_size)
+            mx.random.normal((1, layout.num_kv_heads, context, size), layout.dtype)
+            for size in (layout.head_size, layout.head_size_v)
         )
-        pages.write(keys.swapaxes(0, 2), values.swapaxes(0, 2), at(0, table), 0)
+        pages.write(keys.swapaxes(0, 2), values.swapaxes(0, 2), attn_metadata(0, table), 0)
         mx.eval(storage.submit(keys, values))
-        chains["paged"].append(partial(paged, at(context - 1, table)))
-        chains["contiguous"].append(partial(attend, k=keys, v=values, scale=scoring.scale))
+        chains["paged"].append(partial(paged, attn_metadata(context - 1, table)))
+        chains["contiguous"].append(partial(attend, k=keys, v=values, scale=attn_params.scale))
     return chains
 
 

@@ -2,27 +2,30 @@
 
 from dataclasses import dataclass
 
-from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat
+from metal_plugin.kernels.interface import AttentionParams, PageFormat, StateFormat
 
 
 @dataclass(frozen=True)
 class AttentionLayer:
     layout: PageFormat
-    window: int = 0  # only this many of the latest tokens are needed
-    chunk: int = 0  # only the tokens since the last multiple of this are needed
+    sliding_window: int = 0  # only this many of the latest tokens are needed
+    attention_chunk_size: int = 0  # only the tokens since the last multiple of this are needed
     latent: bool = False  # see Scoring
-    scorings: frozenset[Scoring] = frozenset()  # every way that the model attends to it
+    attn_variants: frozenset[AttentionParams] = (
+        frozenset()
+    )  # every way that the model attends to it
 
     def check_mask(self, window: int | None) -> None:
-        if self.window and (window or 0) > self.window:
+        if self.sliding_window and (window or 0) > self.sliding_window:
             raise TypeError(
-                f"mlx-lm masks {window} keys and caches {self.window}, so it disagrees with itself"
+                f"mlx-lm masks {window} keys and caches {self.sliding_window}, so it disagrees "
+                "with itself"
             )
 
     def first_needed(self, position: int) -> int:
-        if self.chunk:
-            return position - position % self.chunk
-        return max(0, position - self.window + 1) if self.window else 0
+        if self.attention_chunk_size:
+            return position - position % self.attention_chunk_size
+        return max(0, position - self.sliding_window + 1) if self.sliding_window else 0
 
 
 @dataclass(frozen=True)

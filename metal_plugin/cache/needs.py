@@ -25,7 +25,10 @@ def needs_of(
     """`waste` is the pool's size for each byte that the layers put in it."""
     attention = [layer for layer in layers if isinstance(layer, AttentionLayer)]
     states = [layer.layout.offsets[-1] for layer in layers if isinstance(layer, StateLayer)]
-    sizes = [(layer.window or layer.chunk, layer.layout.token_bytes) for layer in attention]
+    sizes = [
+        (layer.sliding_window or layer.attention_chunk_size, layer.layout.token_bytes)
+        for layer in attention
+    ]
     windows = tuple((window, round(waste * size)) for window, size in sizes if window)
     # A state stays cached at the end of each step of a prefill, which is half the interval.
     checkpoint = 2 * waste * sum(states) + sum(window * size for window, size in windows)

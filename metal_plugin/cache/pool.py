@@ -7,27 +7,27 @@ from typing import Any, NamedTuple
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from metal_plugin.backend import Backend
-from metal_plugin.batch import Batch
 from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.cache.specs import layer_name
-from metal_plugin.kernels.addresses import Addresses
+from metal_plugin.input_batch import InputBatch
+from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.storage import make_storage
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     group: int
     slab: int  # Layers of different groups share one: a block id is in one group at a time.
     page_bytes: int
 
 
-class Pool:
+class KVPool:
     def __init__(
         self,
         backend: Backend,
         num_blocks: int,
         block_sizes: Sequence[int],
         layers: Sequence[Layer],
-        places: Sequence[Place],
+        places: Sequence[Placement],
     ) -> None:
         self.storage = make_storage(backend, num_blocks)
         self.block_sizes = block_sizes  # of each group
@@ -42,12 +42,12 @@ class Pool:
     @classmethod
     def for_vllm(
         cls, backend: Backend, layers: Sequence[Layer], config: KVCacheConfig, first: int = 0
-    ) -> "Pool":
+    ) -> "KVPool":
         """Follows vLLM's layout, with a slab for each offset in it, so its accounting holds."""
         groups = config.kv_cache_groups
         group_of = {name: index for index, g in enumerate(groups) for name in g.layer_names}
         places = {
-            name: Place(
+            name: Placement(
                 group_of[name], tensor.offset + i * tensor.layer_stride, tensor.block_stride
             )
             for tensor in config.kv_cache_tensors
@@ -57,13 +57,15 @@ class Pool:
         ordered = [places[layer_name(first + index)] for index in range(len(layers))]
         return cls(backend, config.num_blocks, block_sizes, layers, ordered)
 
-    def last(self, count: int) -> "Pool":
+    def last(self, count: int) -> "KVPool":
         """The same pool, as a drafter sees it whose layers are the last `count`."""
         part = copy.copy(self)
         part.groups, part.stores = self.groups[-count:], self.stores[-count:]
         return part
 
-    def addresses(self, batch: Batch) -> list[Addresses]:
+    def build_attn_metadata(self, batch: InputBatch) -> list[AttentionMetadata]:
         """For each layer. Those of a group get the same object."""
-        groups = [Addresses(batch, group, size) for group, size in enumerate(self.block_sizes)]
+        groups = [
+            AttentionMetadata(batch, group, size) for group, size in enumerate(self.block_sizes)
+        ]
         return [groups[group] for group in self.groups]

@@ -12,7 +12,7 @@ def with_cache_dtype(layers: Sequence[Layer], name: str) -> list[Layer]:
     if name not in KV_BITS:
         return list(layers)
     layouts = [layer.layout for layer in layers if isinstance(layer, AttentionLayer)]
-    sizes = {size for layout in layouts for size in (layout.key_size, layout.value_size)}
+    sizes = {size for layout in layouts for size in (layout.head_size, layout.head_size_v)}
     if not sizes or any(size % 16 or not size for size in sizes):
         found = f"has heads of size {sorted(sizes)}" if sizes else "has no attention"
         raise ValueError(

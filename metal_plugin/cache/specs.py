@@ -69,14 +69,16 @@ def _config(layer: Layer, config: VllmConfig) -> KVCacheLayerConfig:
         return MambaManager.layer_config(spec, enable_prefix_caching=caching)
     spec = AttentionSpec(
         block_size=cache.block_size,
-        num_kv_heads=layer.layout.num_heads,
-        head_size=layer.layout.key_size,
-        head_size_v=layer.layout.value_size,
+        num_kv_heads=layer.layout.num_kv_heads,
+        head_size=layer.layout.head_size,
+        head_size_v=layer.layout.head_size_v,
         dtype=torch_dtype(layer.layout.dtype),
         state_content_bytes=layer.layout.row_bytes,
     )
-    if layer.chunk:
-        return ChunkedLocalAttentionManager.layer_config(spec, attention_chunk_size=layer.chunk)
-    if layer.window:
-        return SlidingWindowManager.layer_config(spec, sliding_window=layer.window)
+    if layer.attention_chunk_size:
+        return ChunkedLocalAttentionManager.layer_config(
+            spec, attention_chunk_size=layer.attention_chunk_size
+        )
+    if layer.sliding_window:
+        return SlidingWindowManager.layer_config(spec, sliding_window=layer.sliding_window)
     return FullAttentionManager.layer_config(spec)

@@ -67,14 +67,16 @@ def _install() -> str:
 def _shaders() -> str:
     import mlx.core as mx
 
-    from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat
+    from metal_plugin.kernels.interface import AttentionParams, PageFormat, StateFormat
     from metal_plugin.kernels.selfcheck import check_pages, check_states
 
     backend = selected_backend()
     if backend == "portable":
         return "not used by this backend"
     for size in (128, 256):
-        check_pages(backend, PageFormat(2, size, size, mx.bfloat16), 64, [Scoring(8, size**-0.5)])
+        check_pages(
+            backend, PageFormat(2, size, size, mx.bfloat16), 64, [AttentionParams(8, size**-0.5)]
+        )
     check_states(backend, StateFormat(((3, 64), (2, 32, 32)), (mx.bfloat16, mx.float32)))
     return "they match their plain-MLX twins"
 
@@ -94,7 +96,7 @@ def _plan(name: str, mac: int | None, report: dict[str, Any]) -> str:
     from metal_plugin.tasks.pooling.encoders import build_encoder, is_encoder
     from metal_plugin.tasks.speech.whisper import is_whisper, sketch_whisper
     from metal_plugin.tasks.vision.towers import sketch_tower
-    from metal_plugin.worker.planning import Shape, apply_plan
+    from metal_plugin.worker.planning import MemoryProfile, apply_plan
     from metal_plugin.worker.pooling import plan_encoder
     from metal_plugin.worker.speech import with_audio
     from metal_plugin.worker.vision import tower_config, with_images
@@ -111,7 +113,7 @@ def _plan(name: str, mac: int | None, report: dict[str, Any]) -> str:
     module = (sketch_whisper if is_whisper(model) else sketch_module)(saved, dtype)
     trace = trace_model(module)
     step_token = _HIDDEN_COPIES * model.get_hidden_size() * model.dtype.itemsize
-    shape = Shape(trace.layers, weight_bytes(module), trace.num_logits, step_token)
+    shape = MemoryProfile(trace.layers, weight_bytes(module), trace.num_logits, step_token)
     shape = with_audio(shape, model) if is_whisper(model) else shape
     if vision := tower_config(model):
         shape = with_images(shape, sketch_tower(vision, dtype), config)

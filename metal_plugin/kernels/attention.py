@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from metal_plugin.kernels.addresses import Addresses
-from metal_plugin.kernels.interface import PageFormat, Scoring
+from metal_plugin.kernels.interface import AttentionParams, PageFormat
 from metal_plugin.kernels.jobs import (
     MAX_DECODE_TOKENS,
     Jobs,
@@ -14,6 +13,7 @@ from metal_plugin.kernels.jobs import (
     decode_jobs,
     prefill_jobs,
 )
+from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.shaders import Launch, Template, page_template
 
 MAX_HEAD_SIZE = 1024  # at which merge.metal fills the 32 KB of threadgroup memory
@@ -30,25 +30,34 @@ class Attention(NamedTuple):
 
 def shaders_attend(layout: PageFormat) -> bool:
     """Whether attend.metal takes these heads. It loads four elements at a time."""
-    sizes = (layout.key_size, layout.value_size)
+    sizes = (layout.head_size, layout.head_size_v)
     return all(0 < size <= MAX_HEAD_SIZE and size % 4 == 0 for size in sizes)
 
 
-def can_write(layout: PageFormat, scoring: Scoring) -> bool:
+def can_write(layout: PageFormat, attn_params: AttentionParams) -> bool:
     """Whether attend.metal can also store a decode's keys. Under 8, they would be `constant`."""
-    return not (scoring.latent or layout.bits) and min(layout.key_size, layout.value_size) >= 8
+    return (
+        not (attn_params.latent or layout.bits) and min(layout.head_size, layout.head_size_v) >= 8
+    )
 
 
-def plan_attention(
-    at: Addresses, layout: PageFormat, page_words: int, scoring: Scoring, writes: bool
+def attention_launches(
+    attn_metadata: AttentionMetadata,
+    layout: PageFormat,
+    page_words: int,
+    attn_params: AttentionParams,
+    writes: bool,
 ) -> list[Attention | int]:
     """In the order of the rows. An integer is a span to gather for MLX's own attention."""
-    template, constants, unused = _variant(layout, at.block_size, scoring)
-    heads, size = scoring.num_heads, layout.key_size if scoring.latent else layout.value_size
-    widest = max(layout.key_size + scoring.latent * layout.value_size, size)
+    template, constants, unused = _variant(layout, attn_metadata.block_size, attn_params)
+    heads, size = (
+        attn_params.num_heads,
+        layout.head_size if attn_params.latent else layout.head_size_v,
+    )
+    widest = max(layout.head_size + attn_params.latent * layout.head_size_v, size)
 
     def launches(jobs: Jobs) -> Attention:
-        rows = jobs.max_tokens * heads // layout.num_heads
+        rows = jobs.max_tokens * heads // layout.num_kv_heads
         fragments, splits = _tiling(widest, rows if jobs.max_tokens <= MAX_DECODE_TOKENS else 16)
         dtype = layout.dtype if jobs.parts is None else mx.float32
         attend = Launch(
@@ -61,7 +70,7 @@ def plan_attention(
                 ("Out", dtype),
                 ("WRITES", writes),
             ],
-            (32 * splits * jobs.num_jobs, -(-rows // (8 * fragments)), layout.num_heads),
+            (32 * splits * jobs.num_jobs, -(-rows // (8 * fragments)), layout.num_kv_heads),
             [
                 ((jobs.num_outputs, heads, 1, size), dtype),
                 ((max(jobs.num_outputs, 8), heads), mx.float32),
@@ -75,21 +84,25 @@ def plan_attention(
             (32 * _MERGE_SPLITS, heads, jobs.num_tokens),
             [((jobs.num_tokens, heads, 1, size), layout.dtype)],
         )
-        inputs = (at.flat_tables, jobs.table, constants)
+        inputs = (attn_metadata.flat_block_tables, jobs.table, constants)
         return Attention(attend, inputs, unused, None if jobs.parts is None else merge, jobs.parts)
 
     plans: list[Attention | int] = []
-    if num_decodes := at.plan(count_decodes):
-        plans.append(launches(decode_jobs(at, scoring.window, layout.num_heads)))
-    if prefills := range(num_decodes, len(at.tables)):
-        plans += prefills if mlx_fuses(layout, scoring) else [launches(prefill_jobs(at))]
+    if num_decodes := attn_metadata.cached(count_decodes):
+        plans.append(
+            launches(decode_jobs(attn_metadata, attn_params.sliding_window, layout.num_kv_heads))
+        )
+    if prefills := range(num_decodes, len(attn_metadata.block_tables)):
+        plans += (
+            prefills if mlx_fuses(layout, attn_params) else [launches(prefill_jobs(attn_metadata))]
+        )
     return plans
 
 
-def mlx_fuses(layout: PageFormat, scoring: Scoring) -> bool:
+def mlx_fuses(layout: PageFormat, attn_params: AttentionParams) -> bool:
     """Whether MLX has a prefill kernel for this on Metal."""
-    size = layout.key_size
-    if scoring.soft_cap or scoring.latent or size != layout.value_size:
+    size = layout.head_size
+    if attn_params.soft_cap or attn_params.latent or size != layout.head_size_v:
         return False
     # In float32, MLX's tiles for the largest heads would not fit threadgroup memory.
     return size in (64, 72, 80, 96, 128) or (size in (192, 256) and layout.dtype.size == 2)
@@ -97,18 +110,22 @@ def mlx_fuses(layout: PageFormat, scoring: Scoring) -> bool:
 
 @functools.cache
 def _variant(
-    layout: PageFormat, block_size: int, scoring: Scoring
+    layout: PageFormat, block_size: int, attn_params: AttentionParams
 ) -> tuple[Template, mx.array, mx.array]:
     """The template that every step shares, the `scoring` input, and one that is not read."""
     template: Template = [
         *page_template(layout, block_size),
-        ("GROUP", scoring.num_heads // layout.num_heads),
-        ("LATENT", scoring.latent),
-        ("WINDOW", scoring.window),
-        ("SOFT_CAP", bool(scoring.soft_cap)),
-        ("SINKS", scoring.has_sinks),
+        ("GROUP", attn_params.num_heads // layout.num_kv_heads),
+        ("LATENT", attn_params.latent),
+        ("WINDOW", attn_params.sliding_window),
+        ("SOFT_CAP", bool(attn_params.soft_cap)),
+        ("SINKS", attn_params.has_sinks),
     ]
-    return template, mx.array([scoring.scale, scoring.soft_cap]), mx.array([0] * 8, layout.dtype)
+    return (
+        template,
+        mx.array([attn_params.scale, attn_params.soft_cap]),
+        mx.array([0] * 8, layout.dtype),
+    )
 
 
 def _tiling(size: int, rows: int) -> tuple[int, int]:

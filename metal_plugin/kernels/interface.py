@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 
-from metal_plugin.kernels.addresses import Addresses, Moves
+from metal_plugin.kernels.metadata import AttentionMetadata, StateIndices
 
 STATE_ALIGNMENT = 16  # bytes, of each array within a state page
 
@@ -15,29 +15,31 @@ STATE_ALIGNMENT = 16  # bytes, of each array within a state page
 class PageFormat(NamedTuple):
     """What an attention layer stores for each token."""
 
-    num_heads: int
-    key_size: int
-    value_size: int
+    num_kv_heads: int
+    head_size: int
+    head_size_v: int
     dtype: mx.Dtype
     bits: int = 0  # of each element, if they are quantized
 
     @property
     def groups(self) -> tuple[int, int]:
         """The elements of a key, and of a value, that share a scale. Keys have the outliers."""
-        return math.gcd(self.key_size, 32 if self.bits == 4 else 64), math.gcd(self.value_size, 64)
+        return math.gcd(self.head_size, 32 if self.bits == 4 else 64), math.gcd(
+            self.head_size_v, 64
+        )
 
     @property
     def row_bytes(self) -> int:
         """Of one head's key and value."""
         if not self.bits:
-            return (self.key_size + self.value_size) * self.dtype.size
+            return (self.head_size + self.head_size_v) * self.dtype.size
         key_group, value_group = self.groups
-        num_groups = self.key_size // key_group + self.value_size // value_group
-        return (self.key_size + self.value_size) * self.bits // 8 + 4 * num_groups
+        num_groups = self.head_size // key_group + self.head_size_v // value_group
+        return (self.head_size + self.head_size_v) * self.bits // 8 + 4 * num_groups
 
     @property
     def token_bytes(self) -> int:
-        return self.num_heads * self.row_bytes
+        return self.num_kv_heads * self.row_bytes
 
 
 class DeltaRule(NamedTuple):
@@ -67,21 +69,21 @@ class StateFormat:
         return offsets
 
 
-class Scoring(NamedTuple):
+class AttentionParams(NamedTuple):
     """How queries meet keys. Attention is always causal."""
 
     num_heads: int  # of queries
     scale: float
-    window: int = 0  # a query sees this many keys, its own included; 0 is all of them
+    sliding_window: int = 0  # a query sees this many keys, its own included; 0 is all of them
     soft_cap: float = 0.0
     has_sinks: bool = False
     latent: bool = False  # MLA: queries meet key and value joined, and the key serves as value
 
     def first_visible(self, position: int) -> int:
-        return max(0, position - self.window + 1) if self.window else 0
+        return max(0, position - self.sliding_window + 1) if self.sliding_window else 0
 
 
-Unwritten = tuple[mx.array, mx.array]  # keys and values
+NewKV = tuple[mx.array, mx.array]  # keys and values
 
 
 class Pages(Protocol):
@@ -90,19 +92,23 @@ class Pages(Protocol):
     layout: PageFormat
     holds_scores: bool  # where MLX has no fused attention for the layer
 
-    def write(self, keys: mx.array, values: mx.array, at: Addresses, span: int | None) -> None:
+    def write(
+        self, keys: mx.array, values: mx.array, attn_metadata: AttentionMetadata, span: int | None
+    ) -> None:
         """Store one span's rows, or with None those of the whole step."""
 
-    def gather(self, at: Addresses, span: int, start: int, stop: int) -> tuple[mx.array, mx.array]:
+    def gather(
+        self, attn_metadata: AttentionMetadata, span: int, start: int, stop: int
+    ) -> tuple[mx.array, mx.array]:
         """One sequence's keys and values at some positions, as [1, heads, positions, size]."""
 
     def attend(
         self,
         queries: mx.array,
-        at: Addresses,
-        scoring: Scoring,
+        attn_metadata: AttentionMetadata,
+        attn_params: AttentionParams,
         sinks: mx.array | None,
-        unwritten: Unwritten | None = None,
+        new_kv: NewKV | None = None,
     ) -> mx.array:
         """Attention for every row of the step. It also writes their keys, if given them."""
 
@@ -110,11 +116,11 @@ class Pages(Protocol):
 class States(Protocol):
     """One recurrent layer's pages. Arrays are [sequences, *shape]."""
 
-    def read(self, moves: Moves, array: int) -> mx.array: ...
+    def read(self, state_indices: StateIndices, array: int) -> mx.array: ...
 
-    def write(self, moves: Moves, array: int, state: mx.array) -> None: ...
+    def write(self, state_indices: StateIndices, array: int, state: mx.array) -> None: ...
 
-    def delta_rule(self, moves: Moves, inputs: Sequence[mx.array]) -> mx.array:
+    def delta_rule(self, state_indices: StateIndices, inputs: Sequence[mx.array]) -> mx.array:
         """Read, update and write that rule's array. Takes and gives what mlx-lm's rule does."""
 
 

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 
 import mlx.core as mx
 
-from metal_plugin.batch import Batch, Span
-from metal_plugin.kernels.addresses import Addresses
-from metal_plugin.kernels.interface import PageFormat, Pages, Scoring, Unwritten
+from metal_plugin.input_batch import InputBatch, Span
+from metal_plugin.kernels.interface import AttentionParams, NewKV, PageFormat, Pages
 from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS
+from metal_plugin.kernels.metadata import AttentionMetadata
 
 MAX_MULTIPLIES = 2**38  # about a quarter of a second on the slowest Apple GPU
 MAX_SCORES = 2**24
@@ -22,55 +22,61 @@ _SCORE_COPIES = 6  # float32: scores, masked scores and shares, of two pieces
 def attend_in_pieces(
     pages: Pages,
     queries: mx.array,
-    at: Addresses,
-    scoring: Scoring,
+    attn_metadata: AttentionMetadata,
+    attn_params: AttentionParams,
     sinks: mx.array | None,
-    unwritten: Unwritten | None = None,
+    new_kv: NewKV | None = None,
 ) -> mx.array:
-    pieces = at.plan(_pieces, pages.layout, scoring, pages.holds_scores)
+    pieces = attn_metadata.cached(_pieces, pages.layout, attn_params, pages.holds_scores)
     if not pieces:
-        return pages.attend(queries, at, scoring, sinks, unwritten)
-    if unwritten:
-        pages.write(*unwritten, at, None)
+        return pages.attend(queries, attn_metadata, attn_params, sinks, new_kv)
+    if new_kv:
+        pages.write(*new_kv, attn_metadata, None)
     outputs: list[mx.array] = []
     for row, piece in pieces:
         own = queries[row : row + len(piece.batch.positions_np)]
-        outputs.append(pages.attend(own, piece, scoring, sinks))
+        outputs.append(pages.attend(own, piece, attn_params, sinks))
         mx.async_eval(outputs[-1])
         mx.eval(outputs[-2:-1])
     return mx.concatenate(outputs)
 
 
-def score_bytes(scorings: Iterable[Scoring], context: int) -> int:
+def score_bytes(attn_variants: Iterable[AttentionParams], context: int) -> int:
     """The memory to allow for scores, on a backend that holds them."""
-    heads = max((scoring.num_heads for scoring in scorings), default=0)
+    heads = max((attn_params.num_heads for attn_params in attn_variants), default=0)
     return 4 * _SCORE_COPIES * min(MAX_SCORES, heads * context * context)
 
 
-def _max_pairs(layout: PageFormat, scoring: Scoring, holds_scores: bool) -> int:
-    width = (2 if scoring.latent else 1) * layout.key_size + layout.value_size
+def _max_pairs(layout: PageFormat, attn_params: AttentionParams, holds_scores: bool) -> int:
+    width = (2 if attn_params.latent else 1) * layout.head_size + layout.head_size_v
     limit = MAX_MULTIPLIES // width
     fused = mx.default_device() == mx.gpu and not (
-        holds_scores and (scoring.soft_cap or scoring.latent or layout.key_size > 128)
+        holds_scores and (attn_params.soft_cap or attn_params.latent or layout.head_size > 128)
     )
-    return (limit if fused else min(limit, MAX_SCORES)) // scoring.num_heads
+    return (limit if fused else min(limit, MAX_SCORES)) // attn_params.num_heads
 
 
 def _pieces(
-    at: Addresses, layout: PageFormat, scoring: Scoring, holds_scores: bool
-) -> list[tuple[int, Addresses]]:
+    attn_metadata: AttentionMetadata,
+    layout: PageFormat,
+    attn_params: AttentionParams,
+    holds_scores: bool,
+) -> list[tuple[int, AttentionMetadata]]:
     """Runs of rows with a bounded number of queries times keys, each with its first row.
 
     Empty if the whole step is within that.
     """
-    max_pairs, window = _max_pairs(layout, scoring, holds_scores), scoring.window
-    if at.batch.only_decodes and sum(span.position + 1 for span in at.batch.spans) <= max_pairs:
+    max_pairs, window = _max_pairs(layout, attn_params, holds_scores), attn_params.sliding_window
+    if (
+        attn_metadata.batch.only_decodes
+        and sum(span.num_computed_tokens + 1 for span in attn_metadata.batch.spans) <= max_pairs
+    ):
         return []
     runs: list[list[Span]] = [[]]
     room = max_pairs
-    for span, table in zip(at.batch.spans, at.tables, strict=True):
-        position, stop = span.position, span.position + span.length
-        keys = min(stop, window + span.length) if window else stop
+    for span, table in zip(attn_metadata.batch.spans, attn_metadata.block_tables, strict=True):
+        position, stop = span.num_computed_tokens, span.num_computed_tokens + span.query_len
+        keys = min(stop, window + span.query_len) if window else stop
         while position < stop:
             length = min(stop - position, max(1, max_pairs // keys))
             # A prefill may gather its keys, so however short, it counts for some memory.
@@ -79,17 +85,17 @@ def _pieces(
                 runs.append([])
                 room = max_pairs
             # A short remainder after longer spans would break the order of a batch.
-            if runs[-1] and length < runs[-1][-1].length:
+            if runs[-1] and length < runs[-1][-1].query_len:
                 runs.append([])
-            runs[-1].append(Span(position, length, [table], span.turn))
+            runs[-1].append(Span(position, length, [table], span.schedule_order))
             room -= cost
             position += length
     if len(runs) == 1:
         return []
     pieces, row = [], 0
     for spans in runs:
-        count = sum(span.length for span in spans)
-        batch = Batch.pack(spans, mx.zeros(count, mx.int32), [0] * len(spans))
-        pieces.append((row, Addresses(batch, 0, at.block_size)))
+        count = sum(span.query_len for span in spans)
+        batch = InputBatch.pack(spans, mx.zeros(count, mx.int32), [0] * len(spans))
+        pieces.append((row, AttentionMetadata(batch, 0, attn_metadata.block_size)))
         row += count
     return pieces

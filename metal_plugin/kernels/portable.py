@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from metal_plugin.kernels.addresses import Addresses
 from metal_plugin.kernels.encoding import decode, encode
-from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat, Unwritten
+from metal_plugin.kernels.interface import AttentionParams, NewKV, PageFormat, StateFormat
+from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.portable_states import PortableStates, Stored
 
 
@@ -25,49 +25,55 @@ class PortablePages:
     ) -> None:
         self._reads = reads  # of the latest layer to attend, which come after all the others
         self.layout, self._block_size = layout, block_size
-        self._heads = layout.num_heads
+        self._heads = layout.num_kv_heads
         # Keys, then values. Each is [slots * heads, size], so one gather gives any layout.
-        blanks = [mx.zeros(size, layout.dtype) for size in (layout.key_size, layout.value_size)]
+        blanks = [mx.zeros(size, layout.dtype) for size in (layout.head_size, layout.head_size_v)]
         self.arrays = [
-            mx.zeros((num_blocks * block_size * layout.num_heads, row.size), row.dtype)
+            mx.zeros((num_blocks * block_size * layout.num_kv_heads, row.size), row.dtype)
             for row in self._encoded(blanks)
         ]
         mx.eval(self.arrays)
 
-    def write(self, keys: mx.array, values: mx.array, at: Addresses, span: int | None) -> None:
-        rows = at.plan(_written_rows, self._heads, span)
+    def write(
+        self, keys: mx.array, values: mx.array, attn_metadata: AttentionMetadata, span: int | None
+    ) -> None:
+        rows = attn_metadata.cached(_written_rows, self._heads, span)
         for array, new in zip(self.arrays, self._encoded([keys, values]), strict=True):
             if new.size:
                 array[rows] = new
 
-    def gather(self, at: Addresses, span: int, start: int, stop: int) -> tuple[mx.array, mx.array]:
-        rows = _rows(at.slots_of(span, np.arange(start, stop))[None], self._heads)
+    def gather(
+        self, attn_metadata: AttentionMetadata, span: int, start: int, stop: int
+    ) -> tuple[mx.array, mx.array]:
+        rows = _rows(attn_metadata.slots_of(span, np.arange(start, stop))[None], self._heads)
         keys, values = self._read(rows)
         return keys, values
 
     def attend(
         self,
         queries: mx.array,
-        at: Addresses,
-        scoring: Scoring,
+        attn_metadata: AttentionMetadata,
+        attn_params: AttentionParams,
         sinks: mx.array | None,
-        unwritten: Unwritten | None = None,
+        new_kv: NewKV | None = None,
     ) -> mx.array:
-        if unwritten:
-            self.write(*unwritten, at, None)
+        if new_kv:
+            self.write(*new_kv, attn_metadata, None)
         outputs = []
         self._reads.clear()
-        for run in at.plan(_runs, self._heads, scoring.window):
+        for run in attn_metadata.cached(_runs, self._heads, attn_params.sliding_window):
             keys, values = self._read(run.stored)
             self._reads += (keys, values)
-            if scoring.latent:
+            if attn_params.latent:
                 keys, values = mx.concatenate([keys, values], axis=-1), keys
             own = (
                 queries if run.num_rows == queries.shape[0] else queries[run.row :][: run.num_rows]
             )
             if run.is_prefill:
                 own = own.swapaxes(0, 2)
-            output = _attention(own, keys, values, run.mask, scoring, sinks).astype(values.dtype)
+            output = _attention(own, keys, values, run.mask, attn_params, sinks).astype(
+                values.dtype
+            )
             outputs.append(output.swapaxes(0, 2) if run.is_prefill else output)
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
@@ -98,8 +104,8 @@ class _Run(NamedTuple):
     mask: mx.array | None  # broadcasts to [spans, heads, queries, keys]
 
 
-def _runs(at: Addresses, num_heads: int, window: int) -> list[_Run]:
-    spans = at.batch.spans
+def _runs(attn_metadata: AttentionMetadata, num_heads: int, window: int) -> list[_Run]:
+    spans = attn_metadata.batch.spans
     extents = [
         (index, max(position - window + 1, 0) if window else 0, position + length)
         for index, (position, length, _, _) in enumerate(spans)
@@ -108,31 +114,31 @@ def _runs(at: Addresses, num_heads: int, window: int) -> list[_Run]:
     def kind(extent: tuple[int, int, int]) -> int:
         # Decodes share a call if padding them at most doubles the work.
         index, start, stop = extent
-        return (stop - start).bit_length() if spans[index].length == 1 else ~index
+        return (stop - start).bit_length() if spans[index].query_len == 1 else ~index
 
     runs = []
     for _, group in itertools.groupby(extents, kind):
         members = list(group)
         first, counts = members[0][0], {stop - start for _, start, stop in members}
-        length = spans[first].length
+        length = spans[first].query_len
         indices, start, stop = np.array(members).T[..., None]
         keys = start + np.arange(max(counts))
         # Padding repeats a real key: any other slot may hold NaN, which no mask removes.
-        stored = _rows(at.slots_of(indices, np.minimum(keys, stop - 1)), num_heads)
+        stored = _rows(attn_metadata.slots_of(indices, np.minimum(keys, stop - 1)), num_heads)
         mask = None
         if length > 1:
-            own = mx.arange(spans[first].position, members[0][2])[:, None]
+            own = mx.arange(spans[first].num_computed_tokens, members[0][2])[:, None]
             seen = mx.array(keys)
             mask = (seen <= own) & (seen > own - window) if window else seen <= own
         elif len(counts) > 1:
             mask = mx.array((keys < stop)[:, None, None])
-        row = at.batch.cu_rows.item(first)
+        row = attn_metadata.batch.query_start_loc.item(first)
         runs.append(_Run(row, length * len(members), length > 1, stored, mask))
     return runs
 
 
-def _written_rows(at: Addresses, num_heads: int, span: int | None) -> mx.array:
-    return _rows(at.new_slots(span)[:, None], num_heads)
+def _written_rows(attn_metadata: AttentionMetadata, num_heads: int, span: int | None) -> mx.array:
+    return _rows(attn_metadata.slot_mapping(span)[:, None], num_heads)
 
 
 def _rows(slots: np.ndarray, num_heads: int) -> mx.array:
@@ -144,16 +150,16 @@ def _attention(
     keys: mx.array,
     values: mx.array,
     mask: mx.array | None,
-    scoring: Scoring,
+    attn_params: AttentionParams,
     sinks: mx.array | None,
 ) -> mx.array:
-    if not scoring.soft_cap:
+    if not attn_params.soft_cap:
         return mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=scoring.scale, mask=mask, sinks=sinks
+            queries, keys, values, scale=attn_params.scale, mask=mask, sinks=sinks
         )
     grouped = mx.unflatten(queries.astype(mx.float32), 1, (keys.shape[1], -1))
-    scores = (grouped @ keys[:, :, None].swapaxes(-1, -2)).flatten(1, 2) * scoring.scale
-    scores = scoring.soft_cap * mx.tanh(scores / scoring.soft_cap)
+    scores = (grouped @ keys[:, :, None].swapaxes(-1, -2)).flatten(1, 2) * attn_params.scale
+    scores = attn_params.soft_cap * mx.tanh(scores / attn_params.soft_cap)
     if mask is not None:
         scores = mx.where(mask, scores, -mx.inf)
     total = mx.logsumexp(scores, axis=-1, keepdims=True)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_ops
 
-from metal_plugin.kernels.addresses import Moves
 from metal_plugin.kernels.interface import StateFormat
+from metal_plugin.kernels.metadata import StateIndices
 
 
 class Row(NamedTuple):
@@ -35,17 +35,17 @@ class PortableStates:
         ]
         self._latest: list[list[int]] = [[] for _ in stored]  # the blocks that were last written
 
-    def read(self, moves: Moves, array: int) -> mx.array:
+    def read(self, state_indices: StateIndices, array: int) -> mx.array:
         stored, zeros = self._stored[array], self._zeros[array]
-        rows = [zeros if block < 0 else stored[block] for block in moves.before]
+        rows = [zeros if block < 0 else stored[block] for block in state_indices.src]
         batch = rows[0].batch
         if len(batch) == len(rows) and all(x is batch and i == j for j, (x, i) in enumerate(rows)):
             return batch
         return mx.concatenate([x if len(x) == 1 else x[i : i + 1] for x, i in rows])
 
-    def write(self, moves: Moves, array: int, state: mx.array) -> None:
-        stored, blocks = self._stored[array], moves.after
-        if not moves.any_written:
+    def write(self, state_indices: StateIndices, array: int, state: mx.array) -> None:
+        stored, blocks = self._stored[array], state_indices.dst
+        if not state_indices.any_written:
             return
         for block in set(self._latest[array]).difference(blocks, [-1]):
             stored[block] = stored[block].alone()
@@ -54,8 +54,8 @@ class PortableStates:
         self._latest[array] = blocks
         self._unsubmitted.append(state)
 
-    def delta_rule(self, moves: Moves, inputs: Sequence[mx.array]) -> mx.array:
+    def delta_rule(self, state_indices: StateIndices, inputs: Sequence[mx.array]) -> mx.array:
         assert self._rule is not None
-        outputs, state = gated_delta_ops(*inputs, self.read(moves, self._rule.array))
-        self.write(moves, self._rule.array, state)
+        outputs, state = gated_delta_ops(*inputs, self.read(state_indices, self._rule.array))
+        self.write(state_indices, self._rule.array, state)
         return outputs

@@ -34,9 +34,9 @@ def page_template(layout: PageFormat, block_size: int) -> Template:
     return [
         ("T", layout.dtype),
         ("BLOCK", block_size),
-        ("KV_HEADS", layout.num_heads),
-        ("KEY_SIZE", layout.key_size),
-        ("VALUE_SIZE", layout.value_size),
+        ("KV_HEADS", layout.num_kv_heads),
+        ("KEY_SIZE", layout.head_size),
+        ("VALUE_SIZE", layout.head_size_v),
         ("BITS", layout.bits),
         ("KEY_GROUP", key_group),
         ("VALUE_GROUP", value_group),

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from metal_plugin.kernels.addresses import Moves, metadata
 from metal_plugin.kernels.interface import PageFormat, StateFormat
+from metal_plugin.kernels.metadata import StateIndices, shader_ints
 from metal_plugin.kernels.paged import ShaderPages
 from metal_plugin.kernels.shaders import Compiler, Launch, Launcher, Slab, Template
 
@@ -23,22 +23,22 @@ class ShaderStates:
             )
         ]
 
-    def read(self, moves: Moves, array: int) -> mx.array:
+    def read(self, state_indices: StateIndices, array: int) -> mx.array:
         shape, dtype, count = (
             self._layout.shapes[array],
             self._layout.dtypes[array],
-            len(moves.after),
+            len(state_indices.dst),
         )
         grid, outputs = (math.prod(shape), count, 1), [((count, *shape), dtype)]
         launch = Launch("read_state", self._slab.page_words, self._templates[array], grid, outputs)
-        return self._launcher.on_slab(self._slab, launch, moves.pairs)[0]
+        return self._launcher.on_slab(self._slab, launch, state_indices.pairs)[0]
 
-    def write(self, moves: Moves, array: int, state: mx.array) -> None:
+    def write(self, state_indices: StateIndices, array: int, state: mx.array) -> None:
         grid = (state.size // len(state), len(state), 1)
         launch = Launch("write_state", self._slab.page_words, self._templates[array], grid)
-        self._launcher.on_slab(self._slab, launch, moves.pairs, state)
+        self._launcher.on_slab(self._slab, launch, state_indices.pairs, state)
 
-    def delta_rule(self, moves: Moves, inputs: Sequence[mx.array]) -> mx.array:
+    def delta_rule(self, state_indices: StateIndices, inputs: Sequence[mx.array]) -> mx.array:
         rule, (queries, _, values, *_) = self._layout.delta, inputs
         assert rule is not None
         heads, value_size, key_size = self._layout.shapes[rule.array]
@@ -59,7 +59,7 @@ class ShaderStates:
             (32, min(4, value_size), 1),
         )
         length = _length(values.shape[1])
-        return self._launcher.on_slab(self._slab, launch, moves.pairs, length, *inputs)[0]
+        return self._launcher.on_slab(self._slab, launch, state_indices.pairs, length, *inputs)[0]
 
 
 @functools.cache
@@ -80,7 +80,7 @@ class ShaderStorage:
         return ShaderStates(self.launcher, self._slab(slab, page_bytes), layout)
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
-        ids = metadata(np.array(pairs))
+        ids = shader_ints(np.array(pairs))
         for slab in self.slabs.values():
             launch = Launch("copy", slab.page_words, [], (slab.page_words, len(pairs), 1))
             self.launcher.on_slab(slab, launch, ids)

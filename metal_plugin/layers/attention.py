@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from metal_plugin.cache.layers import AttentionLayer
-from metal_plugin.kernels.addresses import Addresses
-from metal_plugin.kernels.interface import Pages, Scoring, Unwritten
+from metal_plugin.kernels.interface import AttentionParams, NewKV, Pages
+from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.pieces import attend_in_pieces
 from metal_plugin.layers.bidirectional import attend_both_ways
 
@@ -23,11 +23,13 @@ class Window(NamedTuple):
 
 
 class PagedCache:
-    def __init__(self, layer: AttentionLayer, pages: Pages, at: Addresses) -> None:
-        self._layer, self._pages, self._at = layer, pages, at
-        self.offset = at.batch.positions
-        self.scorings: list[Scoring] = []  # how the model has attended to this
-        self._unwritten: Unwritten | None = None
+    def __init__(
+        self, layer: AttentionLayer, pages: Pages, attn_metadata: AttentionMetadata
+    ) -> None:
+        self._layer, self._pages, self._attn_metadata = layer, pages, attn_metadata
+        self.offset = attn_metadata.batch.positions
+        self.attn_variants: list[AttentionParams] = []  # how the model has attended to this
+        self._new_kv: NewKV | None = None
 
     def make_mask(
         self, length: int, return_array: bool = False, window_size: int | None = None
@@ -37,7 +39,7 @@ class PagedCache:
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
         # A layer that shares another's keys hands back what that one fetched.
         if not isinstance(keys, PagedCache):
-            self._unwritten = (keys, values)
+            self._new_kv = (keys, values)
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[Any, Any]:
@@ -46,7 +48,7 @@ class PagedCache:
         # An MLA model multiplies its rotary queries by these, the rotary keys, and passes
         # the scores on as a mask. Against the identity, that mask is those queries, scaled.
         layout = self._layer.layout
-        return self, self._at.plan(_identity, layout.value_size, layout.dtype)
+        return self, self._attn_metadata.cached(_identity, layout.head_size_v, layout.dtype)
 
     def attend(
         self,
@@ -58,7 +60,7 @@ class PagedCache:
         soft_cap: float = 0.0,
     ) -> mx.array:
         """Attention of `queries`, [rows, heads, 1, size], over each row's own sequence."""
-        layer, window = self._layer, self._layer.window
+        layer, window = self._layer, self._layer.sliding_window
         if layer.latent:
             queries = mx.concatenate([queries.astype(mx.float32) * scale, mask], axis=-1)
             scale = 1.0
@@ -67,20 +69,22 @@ class PagedCache:
             window = mask.size
         elif mask is not None:
             raise TypeError("the model builds an attention mask of its own")
-        if queries.shape[0] != len(self._at.batch.positions_np) or queries.shape[2] != 1:
+        if queries.shape[0] != len(self._attn_metadata.batch.positions_np) or queries.shape[2] != 1:
             raise TypeError(f"the model attends with queries of shape {queries.shape}")
-        scoring = Scoring(
+        attn_params = AttentionParams(
             queries.shape[1], scale, window, soft_cap, sinks is not None, layer.latent
         )
-        self.scorings.append(scoring)
-        unwritten, self._unwritten = self._unwritten, None
-        output = attend_in_pieces(self._pages, queries, self._at, scoring, sinks, unwritten)
-        if self._at.batch.bidirectional:
-            return attend_both_ways(output, queries, self._pages, self._at, scoring)
+        self.attn_variants.append(attn_params)
+        new_kv, self._new_kv = self._new_kv, None
+        output = attend_in_pieces(
+            self._pages, queries, self._attn_metadata, attn_params, sinks, new_kv
+        )
+        if self._attn_metadata.batch.bidirectional:
+            return attend_both_ways(output, queries, self._pages, self._attn_metadata, attn_params)
         return output
 
 
-def _identity(at: Addresses, size: int, dtype: mx.Dtype) -> mx.array:
+def _identity(attn_metadata: AttentionMetadata, size: int, dtype: mx.Dtype) -> mx.array:
     return mx.eye(size, dtype=dtype)
 
 

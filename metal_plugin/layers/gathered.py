@@ -6,8 +6,8 @@ import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 
 from metal_plugin.cache.layers import AttentionLayer
-from metal_plugin.kernels.addresses import Addresses
 from metal_plugin.kernels.interface import Pages
+from metal_plugin.kernels.metadata import AttentionMetadata
 
 
 class GatheredCache:
@@ -16,16 +16,23 @@ class GatheredCache:
     keys: mx.array | None = None
     values: mx.array | None = None
 
-    def __init__(self, layer: AttentionLayer, pages: Pages, at: Addresses, span: int) -> None:
-        self._layer, self._pages, self._at, self._span = layer, pages, at, span
-        self.offset = at.batch.spans[span].position
+    def __init__(
+        self, layer: AttentionLayer, pages: Pages, attn_metadata: AttentionMetadata, span: int
+    ) -> None:
+        self._layer, self._pages, self._attn_metadata, self._span = (
+            layer,
+            pages,
+            attn_metadata,
+            span,
+        )
+        self.offset = attn_metadata.batch.spans[span].num_computed_tokens
         self.start_position = layer.first_needed(self.offset)
 
     def make_mask(
         self, length: int, return_array: bool = False, window_size: int | None = None
     ) -> mx.array | str | None:
         self._layer.check_mask(window_size)
-        window, held = window_size or self._layer.window, self.offset - self.start_position
+        window, held = window_size or self._layer.sliding_window, self.offset - self.start_position
         if window and held + length > window:
             return create_causal_mask(length, held, window_size=window)
         if length == 1:
@@ -33,10 +40,12 @@ class GatheredCache:
         return create_causal_mask(length, held) if return_array else "causal"
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
-        self._pages.write(keys.swapaxes(0, 2), values.swapaxes(0, 2), self._at, self._span)
+        self._pages.write(
+            keys.swapaxes(0, 2), values.swapaxes(0, 2), self._attn_metadata, self._span
+        )
         self.offset += keys.shape[2]
         self.keys, self.values = self._pages.gather(
-            self._at, self._span, self.start_position, self.offset
+            self._attn_metadata, self._span, self.start_position, self.offset
         )
         return self.keys_and_values()
 

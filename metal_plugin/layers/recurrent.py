@@ -15,22 +15,22 @@ from mlx.utils import tree_map
 from mlx_lm.models import gated_delta
 from mlx_lm.models.cache import ArraysCache
 
-from metal_plugin.batch import Batch
 from metal_plugin.cache.layers import StateLayer
-from metal_plugin.kernels.addresses import Addresses, Moves
+from metal_plugin.input_batch import InputBatch
 from metal_plugin.kernels.interface import States
 from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS
+from metal_plugin.kernels.metadata import AttentionMetadata, StateIndices
 from metal_plugin.layers.replay import recorded, replay
 
 
 class _PagedState:
-    def __init__(self, states: States, moves: Moves) -> None:
-        self.update = partial(states.delta_rule, moves)
+    def __init__(self, states: States, state_indices: StateIndices) -> None:
+        self.update = partial(states.delta_rule, state_indices)
 
 
 class StateCache:
-    def __init__(self, layer: StateLayer, states: States, at: Addresses) -> None:
-        self._layer, self._states, self.at = layer, states, at
+    def __init__(self, layer: StateLayer, states: States, attn_metadata: AttentionMetadata) -> None:
+        self._layer, self._states, self.attn_metadata = layer, states, attn_metadata
 
     def make_mask(self, length: int) -> None:
         """Nothing is padded."""
@@ -38,13 +38,16 @@ class StateCache:
     @contextmanager
     def opened(self, spans: range, in_place: bool = False, kept: int = 0) -> Iterator[ArraysCache]:
         """mlx-lm's cache for these spans as one batch. What the model leaves in it is stored."""
-        layout, moves = self._layer.layout, self.at.plan(_moves, spans, kept)
+        layout, state_indices = (
+            self._layer.layout,
+            self.attn_metadata.cached(_state_indices, spans, kept),
+        )
         cache = (self._layer.kind or ArraysCache)(self._layer.num_entries)
-        for array, entry in enumerate(self._layer.entries if moves.any_read else ()):
+        for array, entry in enumerate(self._layer.entries if state_indices.any_read else ()):
             if in_place and layout.delta and layout.delta.array == array:
-                cache[entry] = _PagedState(self._states, moves)
+                cache[entry] = _PagedState(self._states, state_indices)
             else:
-                cache[entry] = self._states.read(moves, array)
+                cache[entry] = self._states.read(state_indices, array)
         yield cache
         for array, entry in enumerate(self._layer.entries):
             if isinstance(state := cache[entry], _PagedState):
@@ -52,21 +55,26 @@ class StateCache:
             shape, dtype = layout.shapes[array], layout.dtypes[array]
             if (state.shape, state.dtype) != ((len(spans), *shape), dtype):
                 raise TypeError(f"a recurrent state of {shape} {dtype} became {state.shape}")
-            if moves.any_written:
-                self._states.write(moves, array, state)
+            if state_indices.any_written:
+                self._states.write(state_indices, array, state)
 
 
-def _moves(at: Addresses, spans: range, kept: int) -> Moves:
+def _state_indices(attn_metadata: AttentionMetadata, spans: range, kept: int) -> StateIndices:
     """vLLM keeps a state in the block of its latest token, and leaves earlier ones cached."""
-    before, after, tentative = [], [], at.batch.tentative
+    before, after, tentative = [], [], attn_metadata.batch.tentative
     for index in spans:
-        (position, length, _, _), table = at.batch.spans[index], at.tables[index]
-        before.append(table.item((position - 1) // at.block_size) if position else -1)
+        (position, length, _, _), table = (
+            attn_metadata.batch.spans[index],
+            attn_metadata.block_tables[index],
+        )
+        before.append(table.item((position - 1) // attn_metadata.block_size) if position else -1)
         dropped = tentative and not kept and index in tentative.spans
         after.append(
-            -1 if dropped else table.item((position + (kept or length) - 1) // at.block_size)
+            -1
+            if dropped
+            else table.item((position + (kept or length) - 1) // attn_metadata.block_size)
         )
-    return Moves(before, after)
+    return StateIndices(before, after)
 
 
 def call_by_sequence(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -78,13 +86,13 @@ def call_by_sequence(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if not caches:
         return call(*args, **kwargs)
     (cache,) = caches
-    batch = cache.at.batch
+    batch = cache.attn_metadata.batch
     num_rows = len(batch.positions_np)
 
     def run(spans: range, kept: int = 0) -> Any:
         """On these spans, or with `kept` on that many tokens of a single one."""
-        length = kept or batch.spans[spans.start].length
-        start, count = batch.cu_rows.item(spans.start), len(spans) * length
+        length = kept or batch.spans[spans.start].query_len
+        start, count = batch.query_start_loc.item(spans.start), len(spans) * length
 
         def unpack(x: Any) -> Any:
             if len(spans) < num_rows and isinstance(x, mx.array) and x.shape[:2] == (num_rows, 1):
@@ -104,14 +112,14 @@ def call_by_sequence(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         _tentatively(run, spans, batch)
         if batch.tentative and not batch.tentative.spans.isdisjoint(spans)
         else run(spans)
-        for spans in cache.at.plan(_equal_lengths)
+        for spans in cache.attn_metadata.cached(_equal_lengths)
     ]
     return outputs[0] if len(outputs) == 1 else tree_map(lambda *xs: mx.concatenate(xs), *outputs)
 
 
-def _tentatively(run: Callable[..., Any], spans: range, batch: Batch) -> Any:
+def _tentatively(run: Callable[..., Any], spans: range, batch: InputBatch) -> Any:
     output, tape = recorded(partial(run, spans))
-    shape = (len(spans), batch.spans[spans.start].length)
+    shape = (len(spans), batch.spans[spans.start].query_len)
 
     def keep(span: int, kept: int) -> None:
         if span in spans:
@@ -123,8 +131,11 @@ def _tentatively(run: Callable[..., Any], spans: range, batch: Batch) -> Any:
     return output
 
 
-def _equal_lengths(at: Addresses) -> list[range]:
-    counts = [len(list(run)) for _, run in itertools.groupby(s.length for s in at.batch.spans)]
+def _equal_lengths(attn_metadata: AttentionMetadata) -> list[range]:
+    counts = [
+        len(list(run))
+        for _, run in itertools.groupby(s.query_len for s in attn_metadata.batch.spans)
+    ]
     return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(counts)])))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from metal_plugin.batch import Embeds
+from metal_plugin.input_batch import InputsEmbeds
 from metal_plugin.models.probe import distance, probe_batch, probe_pool
 from metal_plugin.models.seam import ServedModel, intercept
 
@@ -29,7 +29,7 @@ def enable_embeds(model: ServedModel) -> None:
     expected = model.forward(probe_batch(tokens), probe_pool(model))
     recording = False
     if seen and len(seen[0]) == len(tokens) and mx.array_equal(seen[0][0], seen[0][-1]):
-        batch = probe_batch([0] * len(tokens), Embeds(np.arange(len(tokens)), seen[0]))
+        batch = probe_batch([0] * len(tokens), InputsEmbeds(np.arange(len(tokens)), seen[0]))
         if distance(model.forward(batch, probe_pool(model)), expected) < 1e-3:
             return
     raise ValueError(

@@ -7,10 +7,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from metal_plugin.batch import Batch
 from metal_plugin.cache.layers import AttentionLayer
-from metal_plugin.cache.pool import Pool
-from metal_plugin.kernels.interface import PageFormat, Scoring
+from metal_plugin.cache.pool import KVPool
+from metal_plugin.input_batch import InputBatch
+from metal_plugin.kernels.interface import AttentionParams, PageFormat
 from metal_plugin.layers.attention import PagedCache, Window
 from metal_plugin.models.seam import ServedModel
 
@@ -23,15 +23,17 @@ class MtpHead:
         self.layers: list[Any] = [
             AttentionLayer(
                 PageFormat(own.num_key_value_heads, own.head_dim, own.head_dim, dtype),
-                scorings=frozenset([Scoring(own.num_attention_heads, own.scale)]),
+                attn_variants=frozenset([AttentionParams(own.num_attention_heads, own.scale)]),
             )
             for own in (layer.self_attn for layer in module.layers)
         ]
 
-    def __call__(self, batch: Batch, following: mx.array, hidden: mx.array, pool: Pool) -> mx.array:
+    def __call__(
+        self, batch: InputBatch, following: mx.array, hidden: mx.array, pool: KVPool
+    ) -> mx.array:
         """From each row's hidden state and the token after it, that token's hidden state."""
         pool = pool.last(len(self.layers))
-        caches = list(map(PagedCache, self.layers, pool.stores, pool.addresses(batch)))
+        caches = list(map(PagedCache, self.layers, pool.stores, pool.build_attn_metadata(batch)))
         embedded = self._target.trace.backbone.embed_tokens(following)
         return self.module._forward_hidden(embedded, hidden, caches, batch.positions[:, None])
 
@@ -46,33 +48,37 @@ class AssistantHead:
         self.module, self._target = module, target
         layers: list[Any] = target.layers
         self._sources = {
-            "sliding_attention" if layer.window else "full_attention": index
+            "sliding_attention" if layer.sliding_window else "full_attention": index
             for index, layer in enumerate(layers)
         }
         # The scheduler keeps the window of the next token, which starts one later.
         self._masks = {
-            kind: Window(layers[index].window - 1) if layers[index].window else None
+            kind: Window(layers[index].sliding_window - 1) if layers[index].sliding_window else None
             for kind, index in self._sources.items()
         }
         for own in (layer.self_attn for layer in module.model.layers):
             index = self._sources.get(own.layer_type, 0)
             layout, mask = layers[index].layout, self._masks.get(own.layer_type)
             if own.layer_type not in self._sources or (
-                (own.n_kv_heads, own.head_dim) != (layout.num_heads, layout.key_size)
+                (own.n_kv_heads, own.head_dim) != (layout.num_kv_heads, layout.head_size)
             ):
                 raise ValueError(
                     f"The assistant's {own.layer_type} reads {own.n_kv_heads} KV heads of "
                     f"{own.head_dim}, which the model does not have. Use the assistant that was "
                     "released for this model."
                 )
-            scoring = Scoring(own.n_heads, own.scale, mask.size if mask else 0)
-            layers[index] = replace(layers[index], scorings=layers[index].scorings | {scoring})
+            attn_params = AttentionParams(own.n_heads, own.scale, mask.size if mask else 0)
+            layers[index] = replace(
+                layers[index], attn_variants=layers[index].attn_variants | {attn_params}
+            )
 
-    def __call__(self, batch: Batch, hidden: mx.array, pool: Pool) -> tuple[mx.array, mx.array]:
+    def __call__(
+        self, batch: InputBatch, hidden: mx.array, pool: KVPool
+    ) -> tuple[mx.array, mx.array]:
         """From a hidden state and the batch's token after it, that token's state and logits."""
         module, backbone = self.module, self._target.trace.backbone
         caches = self._target.stand_ins(batch, pool)
-        embedded = backbone.embed_tokens(batch.tokens) * backbone.embed_scale
+        embedded = backbone.embed_tokens(batch.input_ids) * backbone.embed_scale
         x = module.pre_projection(mx.concatenate([embedded, hidden], axis=-1))
         for layer in module.model.layers:
             cache, mask = caches[self._sources[layer.layer_type]], self._masks[layer.layer_type]

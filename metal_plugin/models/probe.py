@@ -11,9 +11,9 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from metal_plugin.backend import Backend
-from metal_plugin.batch import Batch, Embeds, Span
 from metal_plugin.cache.layers import AttentionLayer, Layer
-from metal_plugin.cache.pool import Place, Pool
+from metal_plugin.cache.pool import KVPool, Placement
+from metal_plugin.input_batch import InputBatch, InputsEmbeds, Span
 from metal_plugin.kernels.attention import shaders_attend
 from metal_plugin.layers.attention import PagedCache
 from metal_plugin.log import logger
@@ -82,16 +82,16 @@ def fit_model(
     raise UnsupportedModel(f"Cannot serve {name}: no tier reproduces it ({'; '.join(failures)}).")
 
 
-def probe_pool(model: ServedModel, num_blocks: int = 5) -> Pool:
+def probe_pool(model: ServedModel, num_blocks: int = 5) -> KVPool:
     """A few small blocks, all in one group."""
-    places = [Place(0, slab, 0) for slab in range(len(model.layers))]
-    return Pool(Backend.PORTABLE, num_blocks, [_BLOCK_SIZE], model.layers, places)
+    places = [Placement(0, slab, 0) for slab in range(len(model.layers))]
+    return KVPool(Backend.PORTABLE, num_blocks, [_BLOCK_SIZE], model.layers, places)
 
 
-def probe_batch(tokens: list[int], embeds: Embeds | None = None) -> Batch:
+def probe_batch(tokens: list[int], embeds: InputsEmbeds | None = None) -> InputBatch:
     """One short prompt in such a pool, with logits for every token."""
     span = Span(0, len(tokens), [np.arange(1, 5, dtype=np.int32)], 0)
-    return Batch.pack([span], mx.array(tokens), [len(tokens)], embeds)
+    return InputBatch.pack([span], mx.array(tokens), [len(tokens)], embeds)
 
 
 def _reference(module: nn.Module, chunks: Sequence[Sequence[int]]) -> mx.array:
@@ -109,23 +109,29 @@ def _through_seam(model: ServedModel) -> tuple[mx.array, list[Layer]]:
     """The same logits from a small pool, and the layers with what the run showed of them."""
     layers = model.trace.layers
     pool = probe_pool(model)
-    tables = np.array([[3, 1], [2, 4]], np.int32)
+    block_tables = np.array([[3, 1], [2, 4]], np.int32)
     logits, caches = {}, []
     for step in range(len(_CHUNKS[0])):
         spans = [
-            Span(sum(chunks[:step]), chunks[step], [tables[turn]], turn)
+            Span(sum(chunks[:step]), chunks[step], [block_tables[turn]], turn)
             for turn, chunks in enumerate(_CHUNKS)
         ]
-        spans.sort(key=lambda span: span.length)
-        tokens = [t for span in spans for t in _PROMPTS[span.turn][span.position :][: span.length]]
-        batch = Batch.pack(spans, mx.array(tokens), [1] * len(spans))
+        spans.sort(key=lambda span: span.query_len)
+        tokens = [
+            t
+            for span in spans
+            for t in _PROMPTS[span.schedule_order][span.num_computed_tokens :][: span.query_len]
+        ]
+        batch = InputBatch.pack(spans, mx.array(tokens), [1] * len(spans))
         if model.tier is Tier.PAGED:
             caches = model.stand_ins(batch, pool)
-            rows = model.head(model.run(batch.tokens, caches, None), batch.logit_rows)
+            rows = model.head(model.run(batch.input_ids, caches, None), batch.logits_indices)
         else:
             rows = model.forward(batch, pool)
         pool.storage.submit(rows)
-        logits.update({(span.turn, step): row for span, row in zip(spans, rows, strict=True)})
+        logits.update(
+            {(span.schedule_order, step): row for span, row in zip(spans, rows, strict=True)}
+        )
     if caches:
         layers = [
             _as_attended(layer, cache) if isinstance(layer, AttentionLayer) else layer
@@ -136,16 +142,16 @@ def _through_seam(model: ServedModel) -> tuple[mx.array, list[Layer]]:
 
 def _as_attended(layer: AttentionLayer, cache: PagedCache) -> AttentionLayer:
     # The probe is too short to show these as a difference in the logits.
-    if not cache.scorings:
+    if not cache.attn_variants:
         raise UnsupportedModel("it caches keys for something other than attention")
-    if layer.chunk:
+    if layer.attention_chunk_size:
         raise UnsupportedModel("it attends in chunks")
     if not shaders_attend(layer.layout):
         raise UnsupportedModel(f"the shaders do not take heads of {layer.layout}")
     # A model may keep everything and apply its window only through the mask.
-    windows = [scoring.window for scoring in cache.scorings]
+    windows = [attn_params.sliding_window for attn_params in cache.attn_variants]
     window = max(windows) if all(windows) else 0
-    return replace(layer, window=window, scorings=frozenset(cache.scorings))
+    return replace(layer, sliding_window=window, attn_variants=frozenset(cache.attn_variants))
 
 
 def distance(actual: mx.array, expected: mx.array) -> float:

@@ -4,7 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from metal_plugin.batch import Batch, Span, Tentative
+from metal_plugin.input_batch import InputBatch, Span, Tentative
 from metal_plugin.layers.replay import projected_once
 from metal_plugin.models.probe import distance, probe_pool
 from metal_plugin.models.seam import ServedModel, Tier, intercept
@@ -30,11 +30,13 @@ def enable_rewinding(model: ServedModel) -> None:
 
 
 def _last_logits(model: ServedModel, rejected: list[int]) -> mx.array:
-    pool, tables = probe_pool(model), [np.arange(1, 5, dtype=np.int32)]
+    pool, block_tables = probe_pool(model), [np.arange(1, 5, dtype=np.int32)]
 
     def run(position: int, tokens: list[int], tentative: Tentative | None = None) -> mx.array:
-        span = Span(position, len(tokens), tables, 0)
-        logits = model.forward(Batch.pack([span], mx.array(tokens), [1], tentative=tentative), pool)
+        span = Span(position, len(tokens), block_tables, 0)
+        logits = model.forward(
+            InputBatch.pack([span], mx.array(tokens), [1], tentative=tentative), pool
+        )
         pool.storage.submit(logits)
         return logits.astype(mx.float32)
 

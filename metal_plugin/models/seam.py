@@ -10,9 +10,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from metal_plugin.batch import Batch, Embeds
 from metal_plugin.cache.layers import AttentionLayer
-from metal_plugin.cache.pool import Pool
+from metal_plugin.cache.pool import KVPool
+from metal_plugin.input_batch import InputBatch, InputsEmbeds
 from metal_plugin.layers.attention import PagedCache, install_hook
 from metal_plugin.layers.gathered import GatheredCache
 from metal_plugin.layers.recurrent import StateCache, call_by_sequence, install_delta_hook
@@ -45,7 +45,7 @@ def _intercepting(base: Any) -> Any:
 class _Taps:
     """Reaches into a call of the model: its first layer's input, and its backbone's output."""
 
-    embeds: Embeds | None = None  # to put in place of some rows' token embeddings
+    embeds: InputsEmbeds | None = None  # to put in place of some rows' token embeddings
     hidden: mx.array | None = None  # the backbone's output. If set, the backbone is skipped.
 
     def first_layer(self, layer: Callable[..., Any], x: mx.array, *args: Any, **kwargs: Any) -> Any:
@@ -85,15 +85,15 @@ class ServedModel:
         """From now on, honour a batch's `embeds`."""
         intercept(self.module.layers[0], _tapped(self._taps, _Taps.first_layer))
 
-    def forward(self, batch: Batch, pool: Pool) -> mx.array:
+    def forward(self, batch: InputBatch, pool: KVPool) -> mx.array:
         """Logits for the batch's `logit_rows`."""
-        return self.head(self.backbone(batch, pool), batch.logit_rows)
+        return self.head(self.backbone(batch, pool), batch.logits_indices)
 
-    def backbone(self, batch: Batch, pool: Pool) -> mx.array:
+    def backbone(self, batch: InputBatch, pool: KVPool) -> mx.array:
         """The last hidden state of every row, as [rows, 1, hidden]."""
         if self.tier is Tier.PAGED:
             with batch.adapting(0, len(batch.positions_np)):
-                return self.run(batch.tokens, self.stand_ins(batch, pool), batch.embeds)
+                return self.run(batch.input_ids, self.stand_ins(batch, pool), batch.inputs_embeds)
         return self._run_per_sequence(batch, pool)
 
     def head(self, hidden: mx.array, rows: np.ndarray) -> mx.array:
@@ -104,41 +104,45 @@ class ServedModel:
         taps.hidden = hidden if len(rows) == hidden.shape[0] else hidden[mx.array(rows)]
         return self._call(mx.zeros((len(rows), 1), mx.int32), None, taps).reshape(len(rows), -1)
 
-    def stand_ins(self, batch: Batch, pool: Pool) -> list[Any]:
+    def stand_ins(self, batch: InputBatch, pool: KVPool) -> list[Any]:
         return [
-            PagedCache(layer, store, at)
+            PagedCache(layer, store, attn_metadata)
             if isinstance(layer, AttentionLayer)
-            else StateCache(layer, store, at)
-            for layer, store, at in self._placed(batch, pool)
+            else StateCache(layer, store, attn_metadata)
+            for layer, store, attn_metadata in self._placed(batch, pool)
         ]
 
-    def run(self, tokens: mx.array, stand_ins: list[Any], embeds: Embeds | None) -> mx.array:
+    def run(self, tokens: mx.array, stand_ins: list[Any], embeds: InputsEmbeds | None) -> mx.array:
         """The backbone's output. Nothing depends on this call's logits, so they are never made."""
         taps = _Taps()
         taps.embeds = embeds
         self._call(tokens, self.trace.caches(stand_ins), taps)
         return taps.hidden
 
-    def _placed(self, batch: Batch, pool: Pool) -> list[tuple[Any, Any, Any]]:
+    def _placed(self, batch: InputBatch, pool: KVPool) -> list[tuple[Any, Any, Any]]:
         """The pool may go on with a drafter's layers."""
-        return list(zip(self.layers, pool.stores, pool.addresses(batch), strict=False))
+        return list(zip(self.layers, pool.stores, pool.build_attn_metadata(batch), strict=False))
 
-    def _run_per_sequence(self, batch: Batch, pool: Pool) -> mx.array:
+    def _run_per_sequence(self, batch: InputBatch, pool: KVPool) -> mx.array:
         layers = self._placed(batch, pool)
         hidden = {}
-        for span in sorted(range(len(batch.spans)), key=lambda span: batch.spans[span].turn):
-            start, stop = batch.cu_rows[span : span + 2].tolist()
+        for span in sorted(
+            range(len(batch.spans)), key=lambda span: batch.spans[span].schedule_order
+        ):
+            start, stop = batch.query_start_loc[span : span + 2].tolist()
             with batch.adapting(start, stop), ExitStack() as stack:
                 caches = [
-                    GatheredCache(layer, store, at, span)
+                    GatheredCache(layer, store, attn_metadata, span)
                     if isinstance(layer, AttentionLayer)
                     else stack.enter_context(
-                        StateCache(layer, store, at).opened(range(span, span + 1))
+                        StateCache(layer, store, attn_metadata).opened(range(span, span + 1))
                     )
-                    for layer, store, at in layers
+                    for layer, store, attn_metadata in layers
                 ]
-                embeds = batch.embeds and batch.embeds.within(start, stop)
-                hidden[span] = self.run(batch.tokens[start:stop].T, caches, embeds).swapaxes(0, 1)
+                embeds = batch.inputs_embeds and batch.inputs_embeds.within(start, stop)
+                hidden[span] = self.run(batch.input_ids[start:stop].T, caches, embeds).swapaxes(
+                    0, 1
+                )
         return mx.concatenate([hidden[span] for span in sorted(hidden)])
 
     def _call(self, tokens: mx.array, caches: list[Any] | None, taps: _Taps) -> mx.array:

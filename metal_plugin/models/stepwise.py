@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from metal_plugin.batch import Batch, Span
+from metal_plugin.input_batch import InputBatch, Span
 from metal_plugin.models.probe import distance, probe_pool
 from metal_plugin.models.seam import ServedModel
 from metal_plugin.models.sources import VlmText
@@ -18,9 +18,9 @@ def check_stepwise(model: ServedModel, name: str) -> None:
     if not isinstance(module := model.module, VlmText):
         return
     expected = module(mx.array([_TOKENS]), cache=module.make_cache())[0]
-    pool, tables, rows = probe_pool(model), [np.arange(1, 5, dtype=np.int32)], []
+    pool, block_tables, rows = probe_pool(model), [np.arange(1, 5, dtype=np.int32)], []
     for position, token in enumerate(_TOKENS):
-        batch = Batch.pack([Span(position, 1, tables, 0)], mx.array([token]), [1])
+        batch = InputBatch.pack([Span(position, 1, block_tables, 0)], mx.array([token]), [1])
         rows.append(model.forward(batch, pool))
         pool.storage.submit(rows[-1])
     error = distance(mx.concatenate(rows), expected.astype(mx.float32))

@@ -193,7 +193,7 @@ def _describe(cache: Any, uses: _Uses) -> Layer | None:
         raise UnsupportedModel("its sliding window also keeps the first tokens")
     return AttentionLayer(
         PageFormat(keys.shape[1], keys.shape[3], values.shape[3], keys.dtype),
-        window=getattr(cache, "max_size", 0),
-        chunk=getattr(cache, "chunk_size", 0),
+        sliding_window=getattr(cache, "max_size", 0),
+        attention_chunk_size=getattr(cache, "chunk_size", 0),
         latent=uses.latent,
     )

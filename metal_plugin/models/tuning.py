@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 
-from metal_plugin.batch import ADAPTERS
+from metal_plugin.input_batch import ADAPTERS
 from metal_plugin.log import logger
 from metal_plugin.models.fusing import fuse_projections
 from metal_plugin.models.probe import distance, probe_batch, probe_pool

@@ -7,7 +7,7 @@ import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
 from metal_plugin.parallel.share import Share
-from metal_plugin.sampling.sampler import Sampled, Sampler
+from metal_plugin.sampling.sampler import Sampler, SamplerOutput
 
 
 class Slice(Share):
@@ -30,10 +30,10 @@ class AgreedSampler(Sampler):
         super().__init__(config)
         self._group = group
 
-    def sample(self, *arguments: Any) -> Sampled:
+    def sample(self, *arguments: Any) -> SamplerOutput:
         sampled = super().sample(*arguments)
-        if not sampled.tokens.size:
+        if not sampled.sampled_token_ids.size:
             return sampled
         # A product, so that every rank still runs the collectives behind its own tokens.
-        own = sampled.tokens * int(self._group.rank() == 0)
-        return sampled._replace(tokens=mx.distributed.all_sum(own, group=self._group))
+        own = sampled.sampled_token_ids * int(self._group.rank() == 0)
+        return sampled._replace(sampled_token_ids=mx.distributed.all_sum(own, group=self._group))

@@ -9,15 +9,15 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 import numpy as np
 
-from metal_plugin.sampling.filters import Settings, column, shape_logits
+from metal_plugin.sampling.filters import DrawParams, column, shape_logits
 
 _MIN_TOP_P_WITHOUT_SORT = 0.5
 _MISS_CHANCE = 1e-8  # below what float32 probabilities resolve
 
-Method = Callable[[mx.array, Sequence[Settings], Sequence[int]], mx.array]
+Method = Callable[[mx.array, Sequence[DrawParams], Sequence[int]], mx.array]
 
 
-def draw(logits: mx.array, settings: Sequence[Settings], positions: Sequence[int]) -> mx.array:
+def draw(logits: mx.array, settings: Sequence[DrawParams], positions: Sequence[int]) -> mx.array:
     """One token for each row. Rows are grouped so that each pays only for its own settings."""
     groups: defaultdict[tuple[Method, bool, bool], list[int]] = defaultdict(list)
     for row, own in enumerate(settings):
@@ -40,19 +40,19 @@ def draw(logits: mx.array, settings: Sequence[Settings], positions: Sequence[int
     return tokens
 
 
-def _greedy(logits: mx.array, settings: Sequence[Settings], positions: Sequence[int]) -> mx.array:
+def _greedy(logits: mx.array, settings: Sequence[DrawParams], positions: Sequence[int]) -> mx.array:
     return mx.argmax(logits, axis=-1).astype(mx.int32)
 
 
 def _by_filtering(
-    logits: mx.array, settings: Sequence[Settings], positions: Sequence[int]
+    logits: mx.array, settings: Sequence[DrawParams], positions: Sequence[int]
 ) -> mx.array:
     logits = shape_logits(logits, settings)
     return mx.argmax(logits + _noise(logits, settings, positions), axis=-1).astype(mx.int32)
 
 
 def _by_rejection(
-    logits: mx.array, settings: Sequence[Settings], positions: Sequence[int]
+    logits: mx.array, settings: Sequence[DrawParams], positions: Sequence[int]
 ) -> mx.array:
     """Top-p with no sort, and the token that `_by_filtering` would give.
 
@@ -76,7 +76,7 @@ def _by_rejection(
     return token[:, 0].astype(mx.int32)
 
 
-def _noise(logits: mx.array, settings: Sequence[Settings], positions: Sequence[int]) -> mx.array:
+def _noise(logits: mx.array, settings: Sequence[DrawParams], positions: Sequence[int]) -> mx.array:
     digests = b"".join(
         hashlib.blake2b(b"%d %d" % (own.seed, position), digest_size=8).digest()
         for own, position in zip(settings, positions, strict=True)

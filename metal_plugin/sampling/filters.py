@@ -10,7 +10,7 @@ from vllm.sampling_params import SamplingParams, SamplingType
 _GROUP = 64  # tokens, in the search for the largest logits
 
 
-class Settings(NamedTuple):
+class DrawParams(NamedTuple):
     temperature: float  # 0 is greedy
     min_p: float
     top_k: int  # 0 is off
@@ -18,13 +18,13 @@ class Settings(NamedTuple):
     seed: int
 
     @classmethod
-    def of(cls, params: SamplingParams, rng: np.random.Generator) -> "Settings":
+    def of(cls, params: SamplingParams, rng: np.random.Generator) -> "DrawParams":
         seed = int(rng.integers(2**63)) if params.seed is None else params.seed
         temperature = 0.0 if params.sampling_type is SamplingType.GREEDY else params.temperature
         return cls(temperature, params.min_p, max(params.top_k, 0), params.top_p, seed)
 
 
-def shape_logits(logits: mx.array, settings: Sequence[Settings]) -> mx.array:
+def shape_logits(logits: mx.array, settings: Sequence[DrawParams]) -> mx.array:
     """Float32 logits after temperature, with minus infinity for what the filters exclude."""
     logits = logits.astype(mx.float32) / column([own.temperature or 1.0 for own in settings])
     if any(own.min_p for own in settings):

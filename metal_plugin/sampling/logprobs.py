@@ -14,7 +14,7 @@ from metal_plugin.sampling.filters import largest
 _PROMPT_ROWS = 32  # of logits that exist at a time
 
 
-class Scores(NamedTuple):
+class Logprobs(NamedTuple):
     """As vLLM takes them: the chosen token in column 0, then the others asked for."""
 
     ids: mx.array  # [rows, 1 + others]
@@ -22,11 +22,11 @@ class Scores(NamedTuple):
     ranks: mx.array  # [rows], of the chosen token, from 1
 
 
-def score(logits: mx.array, chosen: mx.array, others: mx.array, normalize: bool) -> Scores:
+def score(logits: mx.array, chosen: mx.array, others: mx.array, normalize: bool) -> Logprobs:
     ids = mx.concatenate([chosen[:, None], others], axis=-1)
     values = mx.take_along_axis(logits, ids, axis=-1)
     ranks = (logits >= values[:, :1]).sum(axis=-1)
-    return Scores(ids, _normalized(values, logits) if normalize else values, ranks)
+    return Logprobs(ids, _normalized(values, logits) if normalize else values, ranks)
 
 
 def top_ids(logits: mx.array, count: int) -> mx.array:
@@ -38,7 +38,7 @@ def top_ids(logits: mx.array, count: int) -> mx.array:
 
 def score_sampled(
     logits: mx.array, tokens: mx.array, params: Sequence[SamplingParams], normalize: bool
-) -> Scores:
+) -> Logprobs:
     """Rows are as wide as the widest. vLLM reads of each only what its request asked for."""
     counts = [0 if own.logprob_token_ids else own.logprobs for own in params]
     others = top_ids(logits, -1 if -1 in counts else max(counts))
@@ -55,7 +55,7 @@ def _normalized(values: mx.array, logits: mx.array) -> mx.array:
     return values.astype(mx.float32) - mx.logsumexp(logits.astype(mx.float32), -1, keepdims=True)
 
 
-class PromptScorer:
+class PromptLogprobs:
     """Scores a prompt over the chunks of its prefill. The row at position p scores token p + 1."""
 
     def __init__(self, params: SamplingParams, prompt: list[int], normalize: bool) -> None:

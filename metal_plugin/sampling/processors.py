@@ -12,7 +12,7 @@ import numpy as np
 from vllm.sampling_params import SamplingParams
 
 
-class Processor:
+class LogitsProcessor:
     def apply(self, logits: mx.array, num_output: int) -> mx.array:
         """`logits` is one float32 row, for the token after `num_output` others."""
         raise NotImplementedError
@@ -21,7 +21,7 @@ class Processor:
         """The token that was sampled, as a scalar. Rebinds, so that a copy is unaffected."""
 
 
-class Bias(Processor):
+class Bias(LogitsProcessor):
     """`allowed_token_ids` and `logit_bias`."""
 
     def __init__(self, params: SamplingParams, vocabulary: int) -> None:
@@ -37,7 +37,7 @@ class Bias(Processor):
         return logits + self._bias
 
 
-class MinTokens(Processor):
+class MinTokens(LogitsProcessor):
     def __init__(self, params: SamplingParams, vocabulary: int) -> None:
         self._count, self._has_grammar = params.min_tokens, params.structured_outputs is not None
         self._stops = mx.array(np.isin(np.arange(vocabulary), list(params.all_stop_token_ids)))
@@ -50,7 +50,7 @@ class MinTokens(Processor):
         return mx.where(masked.max() == -mx.inf, logits, masked) if self._has_grammar else masked
 
 
-class Penalties(Processor):
+class Penalties(LogitsProcessor):
     def __init__(
         self, params: SamplingParams, prompt: Sequence[int], output: Sequence[int], vocabulary: int
     ) -> None:
@@ -102,7 +102,7 @@ class Tail:
         return ((self._patterns == self._tokens) | (self._patterns < 0)).all(axis=-1)
 
 
-class BadWords(Processor):
+class BadWords(LogitsProcessor):
     def __init__(self, words: Sequence[Sequence[int]], output: Sequence[int]) -> None:
         self._tail = Tail([word[:-1] for word in words], output)
         self._last_tokens = mx.array([word[-1] for word in words])
@@ -115,17 +115,17 @@ class BadWords(Processor):
 
 
 def processors_for(
-    params: SamplingParams, tokens: Sequence[int], num_prompt: int, vocabulary: int
-) -> list[Processor]:
+    params: SamplingParams, tokens: Sequence[int], prompt_len: int, vocabulary: int
+) -> list[LogitsProcessor]:
     """In vLLM's order."""
-    output = tokens[num_prompt:]
-    processors: list[Processor] = []
+    output = tokens[prompt_len:]
+    processors: list[LogitsProcessor] = []
     if params.allowed_token_ids or params.logit_bias:
         processors.append(Bias(params, vocabulary))
     if params.min_tokens > len(output):
         processors.append(MinTokens(params, vocabulary))
     if params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty:
-        processors.append(Penalties(params, tokens[:num_prompt], output, vocabulary))
+        processors.append(Penalties(params, tokens[:prompt_len], output, vocabulary))
     # A tokenizer can know tokens that the model cannot produce.
     if words := [word for word in params.bad_words_token_ids or () if word[-1] < vocabulary]:
         processors.append(BadWords(words, output))

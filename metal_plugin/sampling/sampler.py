@@ -14,26 +14,26 @@ from vllm.v1.core.sched.output import GrammarOutput
 
 from metal_plugin.sampling.custom import CustomProcessors
 from metal_plugin.sampling.draw import draw
-from metal_plugin.sampling.filters import Settings, shape_logits
-from metal_plugin.sampling.logprobs import PromptScorer, Scores, score_sampled
-from metal_plugin.sampling.processors import Processor, processors_for
+from metal_plugin.sampling.filters import DrawParams, shape_logits
+from metal_plugin.sampling.logprobs import Logprobs, PromptLogprobs, score_sampled
+from metal_plugin.sampling.processors import LogitsProcessor, processors_for
 from metal_plugin.sampling.thinking import ThinkingBudget
 
 
 @dataclass(slots=True)
-class Sampling:
+class SamplingState:
     """One request's sampling state."""
 
     request_id: str
     params: SamplingParams
     tokens: list[int]  # the request's own list
-    num_prompt: int
-    settings: Settings
-    processors: list[Processor]
-    final_processors: list[Processor]  # which overrule users' processors
-    prompt_scorer: PromptScorer | None
+    prompt_len: int
+    draw_params: DrawParams
+    processors: list[LogitsProcessor]
+    final_processors: list[LogitsProcessor]  # which overrule users' processors
+    prompt_logprobs: PromptLogprobs | None
 
-    def with_drafts(self, drafts: mx.array) -> list["Sampling"]:
+    def with_drafts(self, drafts: mx.array) -> list["SamplingState"]:
         """Itself, and then what it would be had it sampled each draft in turn."""
         states = [self]
         for index in range(drafts.size):
@@ -46,10 +46,10 @@ class Sampling:
         return states
 
 
-class Sampled(NamedTuple):
-    tokens: mx.array  # [rows]
-    scored_rows: list[int]
-    scores: Scores | None
+class SamplerOutput(NamedTuple):
+    sampled_token_ids: mx.array  # [rows]
+    logprob_rows: list[int]
+    logprobs: Logprobs | None
 
 
 class Sampler:
@@ -65,27 +65,30 @@ class Sampler:
             self._masked = mx.array(np.isin(np.arange(self._vocabulary), model.masked_token_ids))
         self.custom = CustomProcessors(config)
 
-    def start(
-        self, request_id: str, params: SamplingParams, tokens: list[int], num_prompt: int
-    ) -> Sampling:
+    def add_request(
+        self, request_id: str, params: SamplingParams, tokens: list[int], prompt_len: int
+    ) -> SamplingState:
         """For a new request, or a resumed one whose `tokens` include its output so far."""
-        self.custom.add(request_id, params, tokens, num_prompt)
+        self.custom.add(request_id, params, tokens, prompt_len)
         budget, scorer = params.thinking_token_budget, None
         scored = params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
-        if scored and len(tokens) == num_prompt:
-            scorer = PromptScorer(params, tokens[:], self._normalize)
-        return Sampling(
+        if scored and len(tokens) == prompt_len:
+            scorer = PromptLogprobs(params, tokens[:], self._normalize)
+        return SamplingState(
             request_id,
             params,
             tokens,
-            num_prompt,
-            Settings.of(params, self._rng),
-            processors_for(params, tokens, num_prompt, self._vocabulary),
+            prompt_len,
+            DrawParams.of(params, self._rng),
+            processors_for(params, tokens, prompt_len, self._vocabulary),
             [] if budget is None else [ThinkingBudget(budget, self._reasoning, tokens)],
             scorer,
         )
 
-    def needs_history(self, rows: Sequence[Sampling]) -> bool:
+    def remove_request(self, request_id: str) -> None:
+        self.custom.remove(request_id)
+
+    def needs_history(self, rows: Sequence[SamplingState]) -> bool:
         """Whether `sample` will read these requests' `tokens`, which must then be complete."""
         wanted = self.custom.wanted_by
         return bool(wanted) and any(own.request_id in wanted for own in rows)
@@ -93,13 +96,13 @@ class Sampler:
     def sample(
         self,
         logits: mx.array,
-        rows: Sequence[Sampling],
+        rows: Sequence[SamplingState],
         positions: Sequence[int],
         grammar: GrammarOutput | None,
-    ) -> Sampled:
+    ) -> SamplerOutput:
         """`positions` are those of the new tokens. A request's rows are neighbours, in order."""
         if not rows:
-            return Sampled(mx.zeros(0, mx.int32), [], None)
+            return SamplerOutput(mx.zeros(0, mx.int32), [], None)
         if logits.shape[-1] > self._vocabulary:  # A head can be padded.
             logits = logits[:, : self._vocabulary]
         if self._masked is not None:
@@ -108,12 +111,12 @@ class Sampler:
             logits = _apply_grammar(logits, rows, grammar, self._masks_each)
         raw = logits
 
-        outputs = [position - own.num_prompt for own, position in zip(rows, positions, strict=True)]
+        outputs = [position - own.prompt_len for own, position in zip(rows, positions, strict=True)]
         logits = _process(logits, [own.processors for own in rows], outputs)
         if self.needs_history(rows):
             logits = self.custom.apply(logits, [(own.request_id, own.tokens) for own in rows])
         logits = _process(logits, [own.final_processors for own in rows], outputs)
-        tokens = draw(logits, [own.settings for own in rows], positions)
+        tokens = draw(logits, [own.draw_params for own in rows], positions)
 
         for row, own in enumerate(rows):
             if outputs[row] < len(own.params.trace_decode_token_ids or ()):
@@ -124,18 +127,20 @@ class Sampler:
 
         scored = [row for row, own in enumerate(rows) if own.params.num_logprobs is not None]
         if not scored:
-            return Sampled(tokens, [], None)
+            return SamplerOutput(tokens, [], None)
         index = mx.array(scored)
         if self._scores_processed:
-            basis = shape_logits(logits[index], [rows[row].settings for row in scored])
+            basis = shape_logits(logits[index], [rows[row].draw_params for row in scored])
         else:
             basis = raw[index].astype(mx.float32)
         params = [rows[row].params for row in scored]
-        return Sampled(tokens, scored, score_sampled(basis, tokens[index], params, self._normalize))
+        return SamplerOutput(
+            tokens, scored, score_sampled(basis, tokens[index], params, self._normalize)
+        )
 
 
 def _process(
-    logits: mx.array, processors: Sequence[Sequence[Processor]], num_outputs: Sequence[int]
+    logits: mx.array, processors: Sequence[Sequence[LogitsProcessor]], num_outputs: Sequence[int]
 ) -> mx.array:
     changed: dict[int, mx.array] = {}
     for row, own in enumerate(processors):
@@ -148,7 +153,7 @@ def _process(
 
 
 def _apply_grammar(
-    logits: mx.array, rows: Sequence[Sampling], grammar: GrammarOutput, masks_each: int
+    logits: mx.array, rows: Sequence[SamplingState], grammar: GrammarOutput, masks_each: int
 ) -> mx.array:
     """Token t is allowed if bit t % 32 of word t // 32 is set."""
     ids = grammar.structured_output_request_ids

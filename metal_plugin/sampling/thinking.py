@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import mlx.core as mx
 from vllm.config.reasoning import ReasoningConfig
 
-from metal_plugin.sampling.processors import Processor, Tail
+from metal_plugin.sampling.processors import LogitsProcessor, Tail
 
 _FORCED = 1e9  # vLLM's logit for the token that must come next
 
 
-class ThinkingBudget(Processor):
+class ThinkingBudget(LogitsProcessor):
     def __init__(self, budget: int, config: ReasoningConfig, tokens: list[int]) -> None:
         start, end = config.reasoning_start_token_ids, config.natural_reasoning_end_token_ids
         closing = config.reasoning_end_token_ids

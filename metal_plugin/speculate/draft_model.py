@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from metal_plugin.batch import Batch, Span, Tentative
 from metal_plugin.cache.layers import StateLayer
-from metal_plugin.cache.pool import Pool
+from metal_plugin.cache.pool import KVPool
+from metal_plugin.input_batch import InputBatch, Span, Tentative
 from metal_plugin.models.seam import ServedModel
 from metal_plugin.speculate.drafter import Drafter, Stream, by_stream, rounds
 
@@ -17,16 +17,18 @@ class DraftModel(Drafter):
         self._vocabulary = vocabulary
         self._is_recurrent = any(isinstance(layer, StateLayer) for layer in model.layers)
 
-    def propose(self, counts: dict[Stream, int], pool: Pool) -> dict[Stream, mx.array]:
+    def propose(self, counts: dict[Stream, int], pool: KVPool) -> dict[Stream, mx.array]:
         pool = pool.last(len(self.layers))
         columns = [mx.array([stream.tokens[-1] for stream in counts])]
         for index, streams in enumerate(rounds(counts)):
             # No recurrent state is stored here, so each round goes over the earlier drafts again.
             first, size = 0 if self._is_recurrent else index, len(streams)
-            spans = [Span(s.num_computed + first, index + 1 - first, s.tables, 0) for s in streams]
+            spans = [
+                Span(s.num_computed + first, index + 1 - first, s.block_tables, 0) for s in streams
+            ]
             tokens = mx.stack([column[:size] for column in columns[first:]], axis=1).flatten()
             tentative = Tentative(frozenset(range(size)), [])
-            batch = Batch.pack(spans, tokens, [1] * size, has_new=False, tentative=tentative)
+            batch = InputBatch.pack(spans, tokens, [1] * size, has_new=False, tentative=tentative)
             logits = self._model.forward(batch, pool)[:, : self._vocabulary]
             tentative.close()
             columns.append(self.choose(logits, streams, index))
@@ -35,11 +37,11 @@ class DraftModel(Drafter):
 
     def follow(
         self,
-        batch: Batch,
+        batch: InputBatch,
         streams: Sequence[Stream],
         hidden: mx.array,
         sampled: mx.array,
-        pool: Pool,
+        pool: KVPool,
     ) -> None:
         """Even while nobody drafts, since a cached block must be whole in every layer."""
         self._model.backbone(batch, pool.last(len(self.layers)))

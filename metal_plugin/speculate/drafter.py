@@ -8,11 +8,11 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from metal_plugin.batch import Batch
 from metal_plugin.cache.layers import Layer
-from metal_plugin.cache.pool import Pool
+from metal_plugin.cache.pool import KVPool
+from metal_plugin.input_batch import InputBatch
 from metal_plugin.sampling.draw import draw
-from metal_plugin.sampling.sampler import Sampling
+from metal_plugin.sampling.sampler import SamplingState
 from metal_plugin.speculate.pacing import Acceptance
 
 
@@ -30,8 +30,8 @@ class Stream(Protocol):
 
     tokens: list[int]
     num_computed: int
-    tables: list[np.ndarray]
-    sampling: Sampling
+    block_tables: list[np.ndarray]
+    sampling: SamplingState
     drafting: Drafting
 
 
@@ -45,17 +45,17 @@ class Drafter:
         """Asked while the stream's last token may still be on the device."""
         return True
 
-    def propose(self, counts: dict[Stream, int], pool: Pool) -> dict[Stream, mx.array]:
+    def propose(self, counts: dict[Stream, int], pool: KVPool) -> dict[Stream, mx.array]:
         """At most that many drafts for each stream. The counts descend."""
         raise NotImplementedError
 
     def follow(
         self,
-        batch: Batch,
+        batch: InputBatch,
         streams: Sequence[Stream],
         hidden: mx.array,
         sampled: mx.array,
-        pool: Pool,
+        pool: KVPool,
     ) -> mx.array | None:
         """Sees every step. May return a row to draft from for each of its sampled tokens."""
         return None
@@ -65,7 +65,7 @@ class Drafter:
         if not self.shares_noise:
             return mx.argmax(logits, axis=-1).astype(mx.int32)
         positions = [stream.num_computed + 1 + index for stream in streams]
-        return draw(logits, [stream.sampling.settings for stream in streams], positions)
+        return draw(logits, [stream.sampling.draw_params for stream in streams], positions)
 
 
 def rounds(counts: dict[Stream, int]) -> list[list[Stream]]:

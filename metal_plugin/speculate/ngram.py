@@ -5,7 +5,7 @@ from itertools import cycle, islice
 
 import mlx.core as mx
 
-from metal_plugin.cache.pool import Pool
+from metal_plugin.cache.pool import KVPool
 from metal_plugin.speculate.drafter import Drafter, Stream
 
 _SIZE = array("i").itemsize
@@ -19,7 +19,7 @@ class Ngram(Drafter):
         """Waiting for the last token pays only if those before it already match."""
         return _find(stream, self._lengths[0]) is not None
 
-    def propose(self, counts: dict[Stream, int], pool: Pool) -> dict[Stream, mx.array]:
+    def propose(self, counts: dict[Stream, int], pool: KVPool) -> dict[Stream, mx.array]:
         drafts = {}
         for stream, count in counts.items():
             found = (_find(stream, length) for length in reversed(self._lengths))

@@ -37,5 +37,5 @@ class Speculator:
         params, end = stream.sampling.params, stream.num_computed + 1
         if params.structured_outputs is not None and not self._takes_grammars:
             return 0
-        limit = min(self._context, stream.sampling.num_prompt + params.max_tokens - 1) - end
+        limit = min(self._context, stream.sampling.prompt_len + params.max_tokens - 1) - end
         return min(limit, -end % self._stop_every) if self._stop_every else limit

@@ -22,7 +22,7 @@ def checked_backend(
     try:
         for layer, (block_size, page_bytes) in dict.fromkeys(zip(layers, pages, strict=True)):
             if isinstance(layer, AttentionLayer):
-                check_pages(backend, layer.layout, block_size, layer.scorings, page_bytes)
+                check_pages(backend, layer.layout, block_size, layer.attn_variants, page_bytes)
             else:
                 check_states(backend, layer.layout, page_bytes)
     except (RuntimeError, ValueError) as error:

@@ -7,7 +7,7 @@ from metal_plugin.models.seam import ServedModel
 from metal_plugin.tasks.lora.adapters import Adapters
 from metal_plugin.tasks.lora.fitting import Fitter
 from metal_plugin.tasks.lora.targets import accept_adapters
-from metal_plugin.worker.planning import Shape
+from metal_plugin.worker.planning import MemoryProfile
 
 _COPIES = 4  # of a layer's inner product and output, with two steps in flight
 
@@ -46,7 +46,7 @@ class LoraCalls:
         return self.adapters
 
 
-def with_adapters(shape: Shape, adapters: Adapters, config: VllmConfig) -> Shape:
+def with_adapters(shape: MemoryProfile, adapters: Adapters, config: VllmConfig) -> MemoryProfile:
     limits, fitter = config.lora_config, adapters.fitter
     joined = limits.max_loras if limits.max_loras > 1 else 0
     widest = max(target.outputs for target in fitter.targets.values())

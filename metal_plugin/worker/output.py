@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOutput
 
-from metal_plugin.sampling.sampler import Sampled
+from metal_plugin.sampling.sampler import SamplerOutput
 from metal_plugin.worker.packing import InFlight, Packed
 
 
@@ -14,17 +14,17 @@ class StepOutput(AsyncModelRunnerOutput):
     """vLLM may call `get_output` from another thread, so that changes no request."""
 
     def __init__(
-        self, step: Packed, sampled: Sampled, done: mx.array, seeds: mx.array | None
+        self, step: Packed, sampled: SamplerOutput, done: mx.array, seeds: mx.array | None
     ) -> None:
         """All but the drafter's `seeds` have been submitted."""
         self._step, self._sampled, self._done, self._seeds = step, sampled, done, seeds
-        self.in_flight = InFlight(sampled.tokens, step.first_rows)
+        self.in_flight = InFlight(sampled.sampled_token_ids, step.first_rows)
         self.has_drafts = bool(step.drafts)
         # A prompt's scores go out once, with the first token.
         self._scorers = {}
         for request in step.first_rows:
-            if scorer := request.sampling.prompt_scorer:
-                self._scorers[request.id], request.sampling.prompt_scorer = scorer, None
+            if scorer := request.sampling.prompt_logprobs:
+                self._scorers[request.id], request.sampling.prompt_logprobs = scorer, None
 
     @cached_property
     def _new_tokens(self) -> list[list[int]]:
@@ -36,10 +36,10 @@ class StepOutput(AsyncModelRunnerOutput):
         step = self._step
         if not step.rows:
             mx.eval(self._done)  # Or the chunks of a long prompt would pile up on the device.
-        tokens = self._sampled.tokens.tolist()
+        tokens = self._sampled.sampled_token_ids.tolist()
         if not step.drafts:
             return [[token] for token in tokens]
-        inputs, new = np.array(step.batch.tokens)[step.batch.logit_rows, 0], []
+        inputs, new = np.array(step.batch.input_ids)[step.batch.logits_indices, 0], []
         for request, first in step.first_rows.items():
             row, last = first, first + len(step.drafts.get(request, ()))
             while row < last and tokens[row] == inputs[row + 1]:
@@ -82,10 +82,10 @@ class StepOutput(AsyncModelRunnerOutput):
         return None
 
     def _logprobs(self) -> LogprobsLists | None:
-        if self._sampled.scores is None:
+        if self._sampled.logprobs is None:
             return None
-        places = {row: place for place, row in enumerate(self._sampled.scored_rows)}
+        places = {row: place for place, row in enumerate(self._sampled.logprob_rows)}
         firsts = {request.id: places.get(row, 0) for request, row in self._step.first_rows.items()}
         # vLLM looks up each request's rows, and only if the request asked for logprobs.
         starts = [firsts.get(request_id, 0) for request_id in self._step.request_ids]
-        return LogprobsLists(*(np.array(array) for array in self._sampled.scores), starts)
+        return LogprobsLists(*(np.array(array) for array in self._sampled.logprobs), starts)

@@ -7,8 +7,8 @@ import mlx.core as mx
 import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from metal_plugin.batch import Batch, Embeds, Span, Tentative
-from metal_plugin.sampling.sampler import Sampling
+from metal_plugin.input_batch import InputBatch, InputsEmbeds, Span, Tentative
+from metal_plugin.sampling.sampler import SamplingState
 from metal_plugin.worker.requests import Request, Requests
 
 Scheduled = Sequence[tuple[Span, Request]]
@@ -24,11 +24,11 @@ class InFlight(NamedTuple):
 
 class Packed(NamedTuple):
     request_ids: list[str]  # in the scheduler's order
-    batch: Batch
+    batch: InputBatch
     requests: list[Request]  # of each span
     drafts: Drafts
     first_rows: dict[Request, int]  # among the logits, of the requests that sample
-    rows: list[Sampling]  # of each row of logits
+    rows: list[SamplingState]  # of each row of logits
     positions: list[int]  # of the token that each of those gives
 
 
@@ -41,11 +41,11 @@ def pack(
         request = requests[request_id]
         if request_id in reserved:
             length += len(drafts.get(request, ())) - len(reserved[request_id])
-        scheduled.append((Span(request.num_computed, length, request.tables, turn), request))
+        scheduled.append((Span(request.num_computed, length, request.block_tables, turn), request))
         request.num_computed += length
-    scheduled.sort(key=lambda pair: pair[0].length)
+    scheduled.sort(key=lambda pair: pair[0].query_len)
 
-    first_rows, rows, positions, num_logits = {}, list[Sampling](), list[int](), []
+    first_rows, rows, positions, num_logits = {}, list[SamplingState](), list[int](), []
     for _, request in scheduled:
         own = (
             request.sampling.with_drafts(drafts[request])
@@ -61,7 +61,7 @@ def pack(
     spans, in_order = [span for span, _ in scheduled], [request for _, request in scheduled]
     tentative = Tentative(frozenset(map(in_order.index, drafts)), []) if drafts else None
     tokens, has_new = _tokens(scheduled, latest, drafts), bool(step.scheduled_new_reqs)
-    batch = Batch.pack(spans, tokens, num_logits, _embeds(scheduled), has_new, tentative)
+    batch = InputBatch.pack(spans, tokens, num_logits, _embeds(scheduled), has_new, tentative)
     request_ids = list(step.num_scheduled_tokens)
     return Packed(request_ids, batch, in_order, drafts, first_rows, rows, positions)
 
@@ -71,14 +71,22 @@ def _tokens(scheduled: Scheduled, latest: InFlight | None, drafts: Drafts) -> mx
     if drafts:
         pieces = []
         for span, request in scheduled:
-            pieces.append(mx.array(request.tokens[span.position : span.position + span.length]))
+            pieces.append(
+                mx.array(
+                    request.tokens[
+                        span.num_computed_tokens : span.num_computed_tokens + span.query_len
+                    ]
+                )
+            )
             pieces += [drafts[request]] if request in drafts else []
         return mx.concatenate(pieces)
     known: list[int] = []
     sources: dict[int, int] = {}  # this step's row: the latest step's row
     for span, request in scheduled:
-        if latest is None or span.position < len(request.tokens):
-            known += request.tokens[span.position : span.position + span.length]
+        if latest is None or span.num_computed_tokens < len(request.tokens):
+            known += request.tokens[
+                span.num_computed_tokens : span.num_computed_tokens + span.query_len
+            ]
         else:
             sources[len(known)] = latest.rows[request]
             known.append(0)
@@ -91,7 +99,7 @@ def _tokens(scheduled: Scheduled, latest: InFlight | None, drafts: Drafts) -> mx
     return tokens
 
 
-def _embeds(scheduled: Scheduled) -> Embeds | None:
+def _embeds(scheduled: Scheduled) -> InputsEmbeds | None:
     rows, values, first_row = [], [], 0
     for (position, length, *_), request in scheduled:
         if request.embeds is not None and request.is_embed is not None:
@@ -100,4 +108,4 @@ def _embeds(scheduled: Scheduled) -> Embeds | None:
                 rows.append(first_row + offsets)
                 values.append(request.embeds[mx.array(position + offsets)])
         first_row += length
-    return Embeds(np.concatenate(rows), mx.concatenate(values)) if rows else None
+    return InputsEmbeds(np.concatenate(rows), mx.concatenate(values)) if rows else None

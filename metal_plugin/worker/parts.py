@@ -10,7 +10,7 @@ from metal_plugin.parallel.share import Share
 from metal_plugin.speculate.speculator import Speculator
 from metal_plugin.tasks.feature import Feature
 from metal_plugin.worker.drafters import prepare_drafter
-from metal_plugin.worker.planning import Shape, measure, with_drafter
+from metal_plugin.worker.planning import MemoryProfile, measure, with_drafter
 from metal_plugin.worker.pooling import prepare_encoder, prepare_pooler, with_pooler
 from metal_plugin.worker.preparing import prepare_model
 from metal_plugin.worker.speech import prepare_audio, with_audio
@@ -43,7 +43,7 @@ class Parts:
     def speculator(self) -> Speculator | None:
         return Speculator(self.drafter, self.layers, self._config) if self.drafter else None
 
-    def shape(self) -> Shape:
+    def shape(self) -> MemoryProfile:
         shape, model = measure(self.model), self._config.model_config
         shape = with_drafter(shape, self.drafter) if self.drafter else shape
         shape = with_images(shape, self.images.module, self._config) if self.images else shape

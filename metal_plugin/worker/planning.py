@@ -9,11 +9,11 @@ import numpy as np
 from vllm.config import VllmConfig
 
 from metal_plugin.backend import Backend
-from metal_plugin.batch import Batch, Span
 from metal_plugin.cache import specs
 from metal_plugin.cache.defaults import fit_prefix_caching
 from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.cache.needs import needs_of
+from metal_plugin.input_batch import InputBatch, Span
 from metal_plugin.kernels.pieces import score_bytes
 from metal_plugin.log import logger
 from metal_plugin.memory.device import Device, gib, set_limits
@@ -28,7 +28,7 @@ from metal_plugin.speculate.drafter import Drafter
 from metal_plugin.speculate.pacing import MAX_ROWS
 
 
-class Shape(NamedTuple):
+class MemoryProfile(NamedTuple):
     """What the plan needs to know of a model."""
 
     layers: Sequence[Layer]
@@ -43,14 +43,14 @@ class Shape(NamedTuple):
     own: range | None = None  # the layers that this rank holds, if not all
 
 
-def measure(model: ServedModel) -> Shape:
+def measure(model: ServedModel) -> MemoryProfile:
     def peak(length: int) -> int:
         pool = probe_pool(model, num_blocks=length + 1)
         span = Span(0, length, [np.arange(1, length + 1, dtype=np.int32)], 0)
         mx.synchronize()
         mx.reset_peak_memory()
         before = mx.get_active_memory()
-        mx.eval(model.backbone(Batch.pack([span], mx.ones(length, mx.int32), [0]), pool))
+        mx.eval(model.backbone(InputBatch.pack([span], mx.ones(length, mx.int32), [0]), pool))
         return mx.get_peak_memory() - before
 
     # On a CPU, a real model takes up to a fifth of a second for each token.
@@ -58,17 +58,17 @@ def measure(model: ServedModel) -> Shape:
     # Doubled, since two steps can be in flight.
     step_token = 2 * max(peak(long) - peak(short), 0) // (long - short)
     weights = weight_bytes(model.module)
-    return Shape(model.layers, weights, model.trace.num_logits, step_token, model.tier)
+    return MemoryProfile(model.layers, weights, model.trace.num_logits, step_token, model.tier)
 
 
-def with_drafter(shape: Shape, drafter: Drafter) -> Shape:
+def with_drafter(shape: MemoryProfile, drafter: Drafter) -> MemoryProfile:
     weights = 0 if drafter.module is None else weight_bytes(drafter.module)
     layers = [*shape.layers, *drafter.layers]
     return shape._replace(layers=layers, weights=shape.weights + weights, draft_rows=MAX_ROWS)
 
 
 def apply_plan(
-    shape: Shape, backend: Backend, device: Device, config: VllmConfig, ranks: Ranks = ALONE
+    shape: MemoryProfile, backend: Backend, device: Device, config: VllmConfig, ranks: Ranks = ALONE
 ) -> tuple[Plan, int]:
     """The plan, and the number of bytes to offer vLLM so that it allocates the plan's pool."""
     groups = specs.cache_groups(shape.layers, config)
@@ -92,7 +92,7 @@ def apply_plan(
         heads = model.model_arch_config.total_num_attention_heads or 64
         needs = replace(needs, score_pair=2 * heads * model.dtype.itemsize)
     elif backend is not Backend.METAL:
-        scores = score_bytes([s for x in attention for s in x.scorings], model.max_model_len)
+        scores = score_bytes([s for x in attention for s in x.attn_variants], model.max_model_len)
         needs = replace(needs, scratch=needs.scratch + scores)
     needs, flags = (
         replace(

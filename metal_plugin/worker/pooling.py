@@ -12,7 +12,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 import shim_torch
-from metal_plugin.cache.pool import Pool
+from metal_plugin.cache.pool import KVPool
 from metal_plugin.hooks import Weights
 from metal_plugin.memory.device import Device
 from metal_plugin.memory.plan import Flags, Needs, Plan, check_weights_fit, plan_memory
@@ -24,7 +24,7 @@ from metal_plugin.tasks.pooling.encoders import Encoder, is_encoder, load_encode
 from metal_plugin.tasks.pooling.heads import kind_of, load_head
 from metal_plugin.tasks.pooling.pooler import Pooler
 from metal_plugin.worker.packing import Packed
-from metal_plugin.worker.planning import Shape
+from metal_plugin.worker.planning import MemoryProfile
 
 _HIDDEN_COPIES, _INTERMEDIATE_COPIES = 24, 6  # of each token, with two layers in flight
 _SCORE_COPIES, _MASK_BYTES = 4, 16  # for each pair of tokens
@@ -64,7 +64,7 @@ def prepare_pooler(
     return Pooler(head, model)
 
 
-def with_pooler(shape: Shape, pooler: Pooler, model: ModelConfig) -> Shape:
+def with_pooler(shape: MemoryProfile, pooler: Pooler, model: ModelConfig) -> MemoryProfile:
     row, held = _pooled_bytes(model), 0
     if model.get_pooling_task(kind_of(model).value).startswith("token_"):
         held = model.max_model_len * row  # until the prompt's last chunk
@@ -97,7 +97,7 @@ def plan_encoder(weights: int, device: Device, config: VllmConfig) -> Plan:
 
 
 class PooledOutput(AsyncModelRunnerOutput):
-    def __init__(self, pooler: Pooler, step: Packed, hidden: mx.array, pool: Pool) -> None:
+    def __init__(self, pooler: Pooler, step: Packed, hidden: mx.array, pool: KVPool) -> None:
         self._pooler, self._request_ids = pooler, step.request_ids
         in_order = [request.id for request in step.requests]
         self._results, self._answers = pooler.pool(step.batch, in_order, hidden)

@@ -9,7 +9,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 import shim_torch
-from metal_plugin.sampling.sampler import Sampler, Sampling
+from metal_plugin.sampling.sampler import Sampler, SamplingState
 from metal_plugin.speculate.drafter import Drafting
 
 
@@ -19,8 +19,8 @@ class Request:
     tokens: list[int]  # prompt and output. The latest token may still be on the device.
     prefill_length: int  # it samples once this many tokens are computed
     num_computed: int  # with the steps in flight, and without the drafts that were rejected
-    tables: list[np.ndarray]  # block ids, for each cache group
-    sampling: Sampling
+    block_tables: list[np.ndarray]  # block ids, for each cache group
+    sampling: SamplingState
     embeds: mx.array | None  # [prompt, hidden]
     is_embed: np.ndarray | None  # [prompt], where those stand in for the tokens
     drafting: Drafting = field(default_factory=Drafting)
@@ -34,7 +34,7 @@ class Requests(dict[str, Request]):
         # A preempted request comes back as a new one, with the scheduler's tokens.
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             self.pop(request_id, None)
-            self._sampler.custom.remove(request_id)
+            self._sampler.remove_request(request_id)
         for new in step.scheduled_new_reqs:
             self[new.req_id] = self._start(new)
         cached = step.scheduled_cached_reqs
@@ -42,9 +42,9 @@ class Requests(dict[str, Request]):
         for request_id, new_blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
             if new_blocks is not None:
                 request = self[request_id]
-                request.tables = [
+                request.block_tables = [
                     np.concatenate([table, np.array(blocks, np.int32)])
-                    for table, blocks in zip(request.tables, new_blocks, strict=True)
+                    for table, blocks in zip(request.block_tables, new_blocks, strict=True)
                 ]
 
     def room_for_drafts(self, step: SchedulerOutput) -> dict[Any, int]:
@@ -68,7 +68,7 @@ class Requests(dict[str, Request]):
             len(tokens),
             new.num_computed_tokens,
             [np.array(blocks, np.int32) for blocks in new.block_ids],
-            self._sampler.start(new.req_id, params, tokens, new.prompt_len),
+            self._sampler.add_request(new.req_id, params, tokens, new.prompt_len),
             embeds,
             is_embed,
         )

@@ -9,7 +9,7 @@ import mlx.core as mx
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
-from metal_plugin.cache.pool import Pool
+from metal_plugin.cache.pool import KVPool
 from metal_plugin.models.seam import ServedModel
 from metal_plugin.sampling.sampler import Sampler
 from metal_plugin.speculate.speculator import Speculator
@@ -25,7 +25,7 @@ class Runner:
     def __init__(
         self,
         model: ServedModel,
-        pool: Pool,
+        pool: KVPool,
         sampler: Sampler,
         speculator: Speculator | None,
         features: Sequence[Feature],
@@ -64,11 +64,13 @@ class Runner:
         if self.sampler.needs_history(packed.rows):
             self.settle(keep=0)
         batch, seeds = packed.batch, None
-        logits = self.model.head(hidden, batch.logit_rows)
+        logits = self.model.head(hidden, batch.logits_indices)
         sampled = self.sampler.sample(logits, packed.rows, packed.positions, grammar)
-        done = self.pool.storage.submit(sampled.tokens, *(sampled.scores or ()))
+        done = self.pool.storage.submit(sampled.sampled_token_ids, *(sampled.logprobs or ()))
         if self.speculator and (drafter := self.speculator.drafter).module is not None:
-            seeds = drafter.follow(batch, packed.requests, hidden, sampled.tokens, self.pool)
+            seeds = drafter.follow(
+                batch, packed.requests, hidden, sampled.sampled_token_ids, self.pool
+            )
             done = self.pool.storage.submit()
         self._score_prompts(packed, hidden)
         self._unsettled.append(StepOutput(packed, sampled, done, seeds))
@@ -108,8 +110,8 @@ class Runner:
         return self.speculator.drafter.propose(counts, self.pool)
 
     def _score_prompts(self, packed: Packed, hidden: mx.array) -> None:
-        rows = packed.batch.cu_rows.tolist()
+        rows = packed.batch.query_start_loc.tolist()
         for span, request, row in zip(packed.batch.spans, packed.requests, rows, strict=False):
-            if scorer := request.sampling.prompt_scorer:
+            if scorer := request.sampling.prompt_logprobs:
                 head = partial(self.model.head, hidden[row:])
-                scorer.add_chunk(span.position, span.length, head)
+                scorer.add_chunk(span.num_computed_tokens, span.query_len, head)

@@ -5,7 +5,7 @@ from vllm.config import ModelConfig
 from metal_plugin.models.seam import ServedModel, Tier
 from metal_plugin.tasks.speech.audio import Audio
 from metal_plugin.tasks.speech.whisper import Whisper
-from metal_plugin.worker.planning import Shape
+from metal_plugin.worker.planning import MemoryProfile
 
 _HIDDEN_COPIES, _SCORE_COPIES = 32, 3  # of each frame and each pair, with two layers in flight
 
@@ -18,7 +18,7 @@ def prepare_audio(model: ServedModel) -> Audio | None:
     return Audio(model.module)
 
 
-def with_audio(shape: Shape, config: ModelConfig) -> Shape:
+def with_audio(shape: MemoryProfile, config: ModelConfig) -> MemoryProfile:
     sizes, itemsize = config.hf_config, config.dtype.itemsize
     frames = sizes.max_source_positions
     clip = 2 * sizes.decoder_layers * frames * sizes.d_model * itemsize

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
-from metal_plugin.sampling.sampler import Sampled
+from metal_plugin.sampling.sampler import SamplerOutput
 from metal_plugin.worker.output import StepOutput
 from metal_plugin.worker.runner import Runner
 
@@ -35,7 +35,7 @@ class StageRunner(Runner):
         (packed, _), self._forwarded = self._forwarded, None
         tokens: mx.array = _Tokens([0] * len(packed.rows))
         done = self.pool.storage.submit()
-        self._unsettled.append(StepOutput(packed, Sampled(tokens, [], None), done, None))
+        self._unsettled.append(StepOutput(packed, SamplerOutput(tokens, [], None), done, None))
         return self._unsettled[-1]
 
     def _may_stay(self, step: SchedulerOutput) -> int:

@@ -15,7 +15,7 @@ from metal_plugin.models.vlm import accept_processor_names
 from metal_plugin.options import GIVEN
 from metal_plugin.tasks.vision.images import Images
 from metal_plugin.tasks.vision.towers import FAMILIES, load_tower
-from metal_plugin.worker.planning import Shape
+from metal_plugin.worker.planning import MemoryProfile
 
 _HIDDEN_COPIES, _INTERMEDIATE_COPIES = 16, 4  # of each patch, with two layers in flight
 _ONE_HOT_COPIES = 10
@@ -42,7 +42,7 @@ def prepare_images(folder: Path, model: ServedModel, config: VllmConfig) -> Imag
     return Images(tower, model, settings)
 
 
-def with_images(shape: Shape, tower: nn.Module, config: VllmConfig) -> Shape:
+def with_images(shape: MemoryProfile, tower: nn.Module, config: VllmConfig) -> MemoryProfile:
     settings, vision = config.model_config, config.model_config.hf_config.vision_config
     accept_processor_names()  # A worker may have a process of its own.
     budget = MultiModalBudget(config, MULTIMODAL_REGISTRY, enable_cache=False)

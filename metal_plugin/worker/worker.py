@@ -16,10 +16,10 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 import shim_torch
 from metal_plugin.backend import Backend, selected_backend
-from metal_plugin.batch import Batch, Span
 from metal_plugin.cache import specs
 from metal_plugin.cache.defaults import fit_block_size
-from metal_plugin.cache.pool import Pool
+from metal_plugin.cache.pool import KVPool
+from metal_plugin.input_batch import InputBatch, Span
 from metal_plugin.log import logger
 from metal_plugin.models.checkpoint import fetch
 from metal_plugin.models.loading import weight_bytes
@@ -105,8 +105,8 @@ class MetalWorker(LoraCalls, WorkerBase):
             parts.model, self._new_pool(), sampler, parts.speculator(), self._features()
         )
 
-    def _new_pool(self) -> Pool:
-        return Pool.for_vllm(self.backend, self.layers, self._pool_config, self._own.start)
+    def _new_pool(self) -> KVPool:
+        return KVPool.for_vllm(self.backend, self.layers, self._pool_config, self._own.start)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """The start-up check has compiled the shaders."""
@@ -152,7 +152,7 @@ class MetalWorker(LoraCalls, WorkerBase):
         pool = self.runner.pool
         span = Span(0, 1, [np.zeros(1, np.int32)] * len(pool.block_sizes), 0)
         try:
-            logits = self.parts.model.forward(Batch.pack([span], mx.array([0]), [1]), pool)
+            logits = self.parts.model.forward(InputBatch.pack([span], mx.array([0]), [1]), pool)
             mx.eval(pool.storage.submit(logits), logits)
         except RuntimeError as error:
             self._fail(error)

@@ -12,7 +12,7 @@ from metal_plugin.backend import Backend
 from metal_plugin.kernels import shaders
 from metal_plugin.kernels.emulator.compiler import ShaderError
 from metal_plugin.kernels.emulator.kernel import EmulatedKernel
-from metal_plugin.kernels.interface import PageFormat, Scoring
+from metal_plugin.kernels.interface import AttentionParams, PageFormat
 from metal_plugin.kernels.jobs import PARTITION
 from tests.support.backends import needs_emulator
 from tests.support.pages import TOLERANCE, Contexts, attention, numpy_of
@@ -71,7 +71,7 @@ def test_reproduces_mlx_sdpa_vector(dtype):
         output_dtypes=[dtype],
     )
     keys, values = (numpy_of(x).swapaxes(0, 1) for x in (k, v))
-    expected = attention(numpy_of(q)[None], keys, values, 76, Scoring(6, 0.125), None)[0]
+    expected = attention(numpy_of(q)[None], keys, values, 76, AttentionParams(6, 0.125), None)[0]
     np.testing.assert_allclose(numpy_of(out), expected, atol=TOLERANCE[dtype] / 10)
 
 
@@ -184,7 +184,7 @@ def test_removing_any_barrier_gives_a_wrong_answer(monkeypatch, name, offset):
         shaders._kernel.cache_clear()
         layout = PageFormat(3, 64, 64, mx.float32)
         contexts = Contexts(Backend.EMULATED, layout, 16, [(2 * PARTITION + 5, 1)], 0)
-        return contexts.attention_error(Scoring(9, 0.125))
+        return contexts.attention_error(AttentionParams(9, 0.125))
 
     original = shaders.source
     text = original(name)

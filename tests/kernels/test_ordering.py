@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from metal_plugin.backend import Backend
-from metal_plugin.batch import Batch, Span
-from metal_plugin.cache.pool import Place, Pool
+from metal_plugin.cache.pool import KVPool, Placement
+from metal_plugin.input_batch import InputBatch, Span
 from metal_plugin.kernels.shaders import Slab
 from metal_plugin.models.loading import build_module
 from metal_plugin.models.probe import fit_model
@@ -19,9 +19,9 @@ STEPS = [[(0, 20), (0, 270)], [(20, 1), (270, 12)], [(21, 1), (282, 1)]]
 
 def traced_steps(folder):
     model = fit_model(build_module(folder, mx.float32, {}, False), "model", mx.float32)
-    places = [Place(0, index % 2, 2**16) for index in range(len(model.layers))]  # overlaid
-    pool = Pool(Backend.METAL, 16, [64], model.layers, places)
-    storage, tables = pool.storage, np.arange(1, 11, dtype=np.int32).reshape(2, 5)
+    places = [Placement(0, index % 2, 2**16) for index in range(len(model.layers))]  # overlaid
+    pool = KVPool(Backend.METAL, 16, [64], model.layers, places)
+    storage, block_tables = pool.storage, np.arange(1, 11, dtype=np.int32).reshape(2, 5)
     slabs = list(storage.slabs.values())
 
     def steps(fence, *arrays):
@@ -31,9 +31,9 @@ def traced_steps(folder):
         logits = []
         for runs in STEPS:
             storage.copy([(1, 12)])
-            spans = [Span(*run, [table], 0) for run, table in zip(runs, tables, strict=True)]
-            tokens = mx.ones(sum(span.length for span in spans), mx.int32)
-            logits.append(model.forward(Batch.pack(spans, tokens, [1, 1]), pool))
+            spans = [Span(*run, [table], 0) for run, table in zip(runs, block_tables, strict=True)]
+            tokens = mx.ones(sum(span.query_len for span in spans), mx.int32)
+            logits.append(model.forward(InputBatch.pack(spans, tokens, [1, 1]), pool))
         return [storage.launcher.fence, *logits]
 
     events = []

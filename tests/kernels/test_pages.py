@@ -5,12 +5,12 @@ import numpy as np
 import psutil
 import pytest
 
-from metal_plugin.kernels.addresses import Moves
-from metal_plugin.kernels.interface import DeltaRule, PageFormat, Scoring, StateFormat
+from metal_plugin.kernels.interface import AttentionParams, DeltaRule, PageFormat, StateFormat
 from metal_plugin.kernels.jobs import PARTITION
+from metal_plugin.kernels.metadata import StateIndices
 from metal_plugin.kernels.storage import make_storage
 from tests.support.backends import BACKENDS, SHADERS
-from tests.support.pages import TOLERANCE, Contexts, addresses, numpy_of
+from tests.support.pages import TOLERANCE, Contexts, build_attn_metadata, numpy_of
 
 F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
 
@@ -29,13 +29,21 @@ CASES = {
     "256-bf16": (2, 256, 256, BF16, 16, 4, {}),
     "512": (1, 512, 512, BF16, 16, 2, {}),
     "unequal": (2, 192, 128, F32, 16, 4, {}),
-    "window": (2, 16, 16, F32, 16, 6, {"window": 21}),
-    "window-sinks": (2, 64, 64, F32, 16, 6, {"window": 40, "has_sinks": True}),
-    "wide-window-sinks": (1, 32, 32, F32, 16, 3, {"window": PARTITION + 1, "has_sinks": True}),
+    "window": (2, 16, 16, F32, 16, 6, {"sliding_window": 21}),
+    "window-sinks": (2, 64, 64, F32, 16, 6, {"sliding_window": 40, "has_sinks": True}),
+    "wide-window-sinks": (
+        1,
+        32,
+        32,
+        F32,
+        16,
+        3,
+        {"sliding_window": PARTITION + 1, "has_sinks": True},
+    ),
     "soft-cap": (2, 64, 64, F32, 16, 4, {"soft_cap": 1.5, "has_sinks": True}),
     "latent": (1, 512, 64, F16, 16, 4, {"latent": True}),
     "8-bit": (2, 128, 128, BF16, 8, 16, 8, {}),
-    "8-bit-80": (1, 80, 48, F32, 8, 16, 3, {"window": 40}),
+    "8-bit-80": (1, 80, 48, F32, 8, 16, 3, {"sliding_window": 40}),
     "4-bit": (2, 128, 128, F32, 4, 16, 2, {}),
     "4-bit-256": (1, 256, 256, F16, 4, 16, 6, {}),
     "4-bit-latent": (1, 512, 64, F32, 4, 16, 4, {"latent": True}),
@@ -58,7 +66,7 @@ def random_runs(rng, block_size, count):
 def test_attention(backend, case):
     *shape, block_size, num_heads, options = CASES[case]
     layout = PageFormat(*shape)
-    scoring = Scoring(num_heads, layout.key_size**-0.5, **options)
+    attn_params = AttentionParams(num_heads, layout.head_size**-0.5, **options)
     rng = np.random.default_rng(list(CASES).index(case))
     batches = [
         [(0, 1)],
@@ -67,14 +75,14 @@ def test_attention(backend, case):
         *(random_runs(rng, block_size, 5) for _ in range(2)),
     ]
     for seed, runs in enumerate(batches):
-        error = Contexts(backend, layout, block_size, runs, seed).attention_error(scoring)
+        error = Contexts(backend, layout, block_size, runs, seed).attention_error(attn_params)
         assert error <= TOLERANCE[layout.dtype], runs
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_context_of_more_partitions_than_a_simd_group_has_lanes(backend):
     contexts = Contexts(backend, PageFormat(1, 16, 16, F32), 64, [(35 * PARTITION, 2), (0, 1)], 0)
-    assert contexts.attention_error(Scoring(2, 0.25)) <= TOLERANCE[F32]
+    assert contexts.attention_error(AttentionParams(2, 0.25)) <= TOLERANCE[F32]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -82,25 +90,33 @@ def test_a_context_of_more_partitions_than_a_simd_group_has_lanes(backend):
 def test_keys_and_values_of_another_type_are_stored_in_the_pages_type(backend, bits):
     """A norm that a checkpoint keeps in float32 gives keys and values different types."""
     contexts = Contexts(backend, PageFormat(2, 64, 64, F16, bits), 16, [(20, 1)], 0)
-    pages, at, scoring = contexts.pages, contexts.at, Scoring(4, 0.125)
+    pages, attn_metadata, attn_params = (
+        contexts.pages,
+        contexts.attn_metadata,
+        AttentionParams(4, 0.125),
+    )
     queries, keys, values = (contexts.draw(1, heads, 1, 64) for heads in (4, 2, 2))
-    pages.write(keys, values, at, None)
-    expected = pages.attend(queries, at, scoring, None)
+    pages.write(keys, values, attn_metadata, None)
+    expected = pages.attend(queries, attn_metadata, attn_params, None)
     mx.eval(expected)
     for new in [(keys.astype(F32), values), (keys, values.astype(F32))]:
-        pages.write(-keys, -values, at, None)
-        assert mx.array_equal(pages.attend(queries, at, scoring, None, new), expected)
-        pages.write(*new, at, None)
-        assert mx.array_equal(pages.attend(queries, at, scoring, None), expected)
+        pages.write(-keys, -values, attn_metadata, None)
+        assert mx.array_equal(
+            pages.attend(queries, attn_metadata, attn_params, None, new), expected
+        )
+        pages.write(*new, attn_metadata, None)
+        assert mx.array_equal(pages.attend(queries, attn_metadata, attn_params, None), expected)
 
 
 @pytest.mark.parametrize("backend", SHADERS)
 def test_a_decode_does_not_depend_on_its_batch_mates(backend):
     contexts = Contexts(backend, PageFormat(3, 64, 64, F32), 16, [(70, 1), (600, 1)], 0)
-    queries, scoring = contexts.draw(2, 9, 1, 64), Scoring(9, 0.125)
-    together = contexts.pages.attend(queries, contexts.at, scoring, None)
+    queries, attn_params = contexts.draw(2, 9, 1, 64), AttentionParams(9, 0.125)
+    together = contexts.pages.attend(queries, contexts.attn_metadata, attn_params, None)
     for row, span in enumerate(contexts.spans):
-        alone = contexts.pages.attend(queries[row : row + 1], addresses([span], 16), scoring, None)
+        alone = contexts.pages.attend(
+            queries[row : row + 1], build_attn_metadata([span], 16), attn_params, None
+        )
         assert mx.array_equal(alone[0], together[row])
 
 
@@ -112,14 +128,14 @@ def test_a_decode_does_not_depend_on_its_batch_mates(backend):
 def test_gather_returns_what_was_written_and_copied(backend, shape):
     rng = np.random.default_rng(0)
     contexts = Contexts(backend, PageFormat(*shape), 16, random_runs(rng, 16, 6), 0)
-    table = contexts.spans[0].tables[0]
+    table = contexts.spans[0].block_tables[0]
     contexts.storage.copy([(int(table[0]), 0)])
     table[0] = 0
-    at = addresses(contexts.spans, 16)
+    attn_metadata = build_attn_metadata(contexts.spans, 16)
     for index, (span, written) in enumerate(zip(contexts.spans, contexts.history, strict=True)):
-        stop = span.position + span.length
-        for start in (0, span.position, stop - 1):
-            gathered = contexts.pages.gather(at, index, start, stop)
+        stop = span.num_computed_tokens + span.query_len
+        for start in (0, span.num_computed_tokens, stop - 1):
+            gathered = contexts.pages.gather(attn_metadata, index, start, stop)
             for actual, expected in zip(gathered, written, strict=True):
                 np.testing.assert_array_equal(
                     numpy_of(actual), numpy_of(expected)[start:].swapaxes(0, 2)
@@ -137,13 +153,13 @@ def test_states_behave_as_an_array_of_blocks(backend):
         blocks = rng.permutation(12)[:count]
         new = [rng.integers(-99, 99, (count, *shape)) for shape in layout.shapes]
         for array, (x, dtype) in enumerate(zip(new, layout.dtypes, strict=True)):
-            states.write(Moves(*[blocks.tolist()] * 2), array, mx.array(x).astype(dtype))
+            states.write(StateIndices(*[blocks.tolist()] * 2), array, mx.array(x).astype(dtype))
         source, target = rng.permutation(12)[:2].tolist()
         storage.copy([(source, target)])
         storage.submit()
         wanted = rng.integers(-1, 12, count)
         for array, (stored, written) in enumerate(zip(expected, new, strict=True)):
-            actual = states.read(Moves(*[wanted.tolist()] * 2), array)
+            actual = states.read(StateIndices(*[wanted.tolist()] * 2), array)
             stored[blocks] = written
             stored[target] = stored[source]
             np.testing.assert_array_equal(numpy_of(actual), stored[wanted])
@@ -173,7 +189,7 @@ def test_the_delta_rule_in_place(backend, key_size, gates, dtype):
                 strict=True,
             )
         ]
-        actual = numpy_of(states.delta_rule(Moves(before, after), inputs))
+        actual = numpy_of(states.delta_rule(StateIndices(before, after), inputs))
         queries, keys, values, decays, betas = map(numpy_of, inputs)
         queries, keys = (np.repeat(x, heads // key_heads, 2) for x in (queries, keys))
         state = stored[before]
@@ -194,9 +210,12 @@ def test_a_page_beyond_four_gigabytes(backend):
     storage = make_storage(backend, 66)
     pages = storage.pages(0, 2**26, layout, 16)
     contexts = Contexts(backend, layout, 16, [(0, 5)], 0)
-    spans = [contexts.spans[0]._replace(tables=[np.array([b], np.int32)]) for b in (65, 1)]
-    pages.write(*contexts.history[0], addresses(spans[:1], 16), None)
+    spans = [contexts.spans[0]._replace(block_tables=[np.array([b], np.int32)]) for b in (65, 1)]
+    pages.write(*contexts.history[0], build_attn_metadata(spans[:1], 16), None)
     assert mx.array_equal(
-        pages.gather(addresses(spans, 16), 0, 0, 5)[0].swapaxes(0, 2), contexts.history[0][0]
+        pages.gather(build_attn_metadata(spans, 16), 0, 0, 5)[0].swapaxes(0, 2),
+        contexts.history[0][0],
     )
-    assert not pages.gather(addresses(spans, 16), 1, 0, 5)[0].any()  # where 32 bits would wrap to
+    assert not pages.gather(build_attn_metadata(spans, 16), 1, 0, 5)[
+        0
+    ].any()  # where 32 bits would wrap to

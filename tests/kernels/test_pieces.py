@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from metal_plugin.kernels import pieces
-from metal_plugin.kernels.interface import PageFormat, Scoring
+from metal_plugin.kernels.interface import AttentionParams, PageFormat
 from tests.support.backends import BACKENDS
 from tests.support.pages import Contexts
 
@@ -14,19 +14,24 @@ from tests.support.pages import Contexts
 def test_pieces_are_bounded_and_give_the_same_result(monkeypatch, backend, window, max_pairs):
     runs = [(300, 1), (5, 1), (40, 8), (0, 30), (100, 45)]
     contexts = Contexts(backend, PageFormat(2, 16, 16, mx.float32), 16, runs, 0)
-    pages, scoring = contexts.pages, Scoring(6, 0.25, window)
+    pages, attn_params = contexts.pages, AttentionParams(6, 0.25, window)
     queries = contexts.draw(85, 6, 1, 16)
-    whole = pages.attend(queries, contexts.at, scoring, None)
+    whole = pages.attend(queries, contexts.attn_metadata, attn_params, None)
 
     calls, attend = [], pages.attend
     monkeypatch.setattr(pages, "attend", lambda *args: calls.append(args[1]) or attend(*args))
     monkeypatch.setattr(pieces, "MAX_MULTIPLIES", max_pairs * 6 * 32)
-    cut = pieces.attend_in_pieces(pages, queries, contexts.at, scoring, None)
+    cut = pieces.attend_in_pieces(pages, queries, contexts.attn_metadata, attn_params, None)
     np.testing.assert_allclose(np.array(cut), np.array(whole), atol=1e-5)
     assert len(calls) > 1
-    for at in calls:
+    for attn_metadata in calls:
         seen = (
-            s.length * (s.position + s.length - scoring.first_visible(s.position))
-            for s in at.batch.spans
+            s.query_len
+            * (
+                s.num_computed_tokens
+                + s.query_len
+                - attn_params.first_visible(s.num_computed_tokens)
+            )
+            for s in attn_metadata.batch.spans
         )
-        assert sum(seen) <= max_pairs or len(at.batch.positions_np) == 1
+        assert sum(seen) <= max_pairs or len(attn_metadata.batch.positions_np) == 1

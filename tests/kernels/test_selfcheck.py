@@ -7,12 +7,14 @@ from metal_plugin.backend import Backend
 from metal_plugin.cache.layers import AttentionLayer, StateLayer
 from metal_plugin.kernels import shaders
 from metal_plugin.kernels.emulator.kernel import EmulatedKernel
-from metal_plugin.kernels.interface import PageFormat, Scoring, StateFormat
+from metal_plugin.kernels.interface import AttentionParams, PageFormat, StateFormat
 from metal_plugin.worker.backends import checked_backend
 from tests.support.backends import SHADERS
 
 LAYERS = [
-    AttentionLayer(PageFormat(3, 64, 64, mx.float32), scorings=frozenset([Scoring(9, 0.125)])),
+    AttentionLayer(
+        PageFormat(3, 64, 64, mx.float32), attn_variants=frozenset([AttentionParams(9, 0.125)])
+    ),
     StateLayer(StateFormat(((3, 8),), (mx.float32,)), (0,), 1),
 ]
 FAULTS = {

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from metal_plugin.backend import Backend
-from metal_plugin.batch import Span
-from metal_plugin.kernels.interface import PageFormat, Scoring
+from metal_plugin.input_batch import Span
+from metal_plugin.kernels.interface import AttentionParams, PageFormat
 from metal_plugin.kernels.paged import ShaderPages
 from metal_plugin.kernels.shaders import Launcher, Slab
 from tests.support.backends import needs_emulator
-from tests.support.pages import Contexts, addresses
+from tests.support.pages import Contexts, build_attn_metadata
 
 
 @needs_emulator
@@ -21,8 +21,8 @@ from tests.support.pages import Contexts, addresses
 def test_decode_loads_each_key_and_value_once(group, window):
     layout, contexts = PageFormat(2, 128, 128, mx.bfloat16), (257, 530)
     runs = [(context - 1, 1) for context in contexts]
-    scoring = Scoring(2 * group, 128**-0.5, window)
-    loaded = Contexts(Backend.EMULATED, layout, 64, runs, 0).bytes_loaded(scoring)
+    attn_params = AttentionParams(2 * group, 128**-0.5, window)
+    loaded = Contexts(Backend.EMULATED, layout, 64, runs, 0).bytes_loaded(attn_params)
     attended = sum(min(context, window or context) for context in contexts) * layout.token_bytes
     assert attended <= loaded <= 1.05 * attended
 
@@ -32,14 +32,14 @@ def test_decode_loads_each_key_and_value_once(group, window):
 def test_drafts_share_the_loads_of_their_sequence(group, size):
     layout, length = PageFormat(1, size, size, mx.bfloat16), 32 // group
     contexts = Contexts(Backend.EMULATED, layout, 64, [(400 - length, length)], 0)
-    assert contexts.bytes_loaded(Scoring(group, size**-0.5)) == 400 * layout.token_bytes
+    assert contexts.bytes_loaded(AttentionParams(group, size**-0.5)) == 400 * layout.token_bytes
 
 
 @needs_emulator
 @pytest.mark.parametrize(("bits", "share"), [(8, 0.57), (4, 0.32)])
 def test_a_quantized_cache_loads_that_much_less(bits, share):
-    layout, scoring = PageFormat(2, 128, 128, mx.bfloat16, bits), Scoring(8, 128**-0.5)
-    loaded = Contexts(Backend.EMULATED, layout, 64, [(399, 1)], 0).bytes_loaded(scoring)
+    layout, attn_params = PageFormat(2, 128, 128, mx.bfloat16, bits), AttentionParams(8, 128**-0.5)
+    loaded = Contexts(Backend.EMULATED, layout, 64, [(399, 1)], 0).bytes_loaded(attn_params)
     assert 400 * layout.token_bytes <= loaded <= share * 400 * layout._replace(bits=0).token_bytes
 
 
@@ -53,6 +53,8 @@ def test_one_long_stream_fills_the_gpu(kv_heads):
 
     layout = PageFormat(kv_heads, 128, 128, mx.bfloat16)
     pages = ShaderPages(Launcher(lambda **_: kernel), Slab(1, 64), layout, 64)
-    at = addresses([Span(32767, 1, [np.arange(512, dtype=np.int32)], 0)], 64)
-    pages.attend(mx.zeros((1, 4 * kv_heads, 1, 128)), at, Scoring(4 * kv_heads, 1.0), None)
+    attn_metadata = build_attn_metadata([Span(32767, 1, [np.arange(512, dtype=np.int32)], 0)], 64)
+    pages.attend(
+        mx.zeros((1, 4 * kv_heads, 1, 128)), attn_metadata, AttentionParams(4 * kv_heads, 1.0), None
+    )
     assert launches[0] >= 256

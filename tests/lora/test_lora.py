@@ -263,9 +263,7 @@ def test_limits_bound_the_adapters_and_the_plan(llama, checkpoint):
     folder = checkpoint("llama", num_hidden_layers=2)
     limits = {"lora_target_modules": ["qkv_proj"], "max_lora_rank": 8, "lora_dtype": "float16"}
     with engine(folder, **LORA, **limits) as running:
-        base = sum(
-            x.nbytes for _, x in tree_flatten(running.worker.parts.model.module.parameters())
-        )
+        base = sum(x.nbytes for _, x in tree_flatten(running.model.module.parameters()))
         each = 2 * 8 * (128 + 96 + 96) * 2  # layers, rank, the sizes of Q, K and V, and bytes
         assert running.worker.plan.weights == base + 4 * each  # two held, and those two joined
         assert generate(running, [[5]], llama.cases["plain"][0])[0].finished

@@ -19,7 +19,7 @@ from metal_plugin.models.loading import weight_bytes
 from metal_plugin.models.sketch import sketch_module
 from metal_plugin.models.tracing import trace_model
 from metal_plugin.options import PLAN_ONLY
-from metal_plugin.worker.planning import Shape, apply_plan
+from metal_plugin.worker.planning import MemoryProfile, apply_plan
 from tests.support.real_shapes import MODELS
 
 GB = 10**9
@@ -90,7 +90,9 @@ def test_vllm_finds_room_for_the_planned_context(tmp_path, name, size, speculati
     config.cache_config.kv_cache_layout = specs.LAYOUT
     trace = trace_model(sketch_module(MODELS[name][0], mx.bfloat16))
     fit_block_size(trace.layers, config)
-    shape = Shape(trace.layers, needs(name).weights, trace.num_logits, needs(name).step_token)
+    shape = MemoryProfile(
+        trace.layers, needs(name).weights, trace.num_logits, needs(name).step_token
+    )
     plan, offered = apply_plan(shape, Backend.METAL, typical_mac(size), config)
     layers, groups = (
         specs.layer_configs(trace.layers, config),

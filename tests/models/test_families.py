@@ -27,7 +27,7 @@ FAMILIES = [
 )
 def test_family(checkpoint, name, backend):
     with engine(checkpoint(name), backend, **scenarios.OPTIONS) as running:
-        assert running.worker.parts.model.tier == "paged"
+        assert running.model.tier == "paged"
         scenarios.alone_and_ragged(running)
         block = scenarios.block_size(running)
         unit = running.core.vllm_config.cache_config.prefix_match_unit or block
@@ -76,7 +76,7 @@ def test_a_hybrid_under_other_flags(checkpoint, backend, options):
 def test_heads_of_512_beside_smaller_ones(checkpoint, backend):
     folder = checkpoint("gemma4", head_dim=64, global_head_dim=512)
     with engine(folder, backend, **scenarios.OPTIONS) as running:
-        assert {layer.layout.key_size for layer in running.worker.parts.model.layers} == {64, 512}
+        assert {layer.layout.head_size for layer in running.model.layers} == {64, 512}
         scenarios.alone_and_ragged(running)
 
 
@@ -89,7 +89,7 @@ def test_a_family_at_4_bits_in_bfloat16_stays_on_the_paged_tier(tmp_path, name):
     nn.quantize(model, 32, 4, class_predicate=fits)
     tiny.write(tmp_path, config, dict(tree_flatten(model.parameters())))
     with engine(tmp_path, BACKENDS[-1], dtype="auto", **scenarios.OPTIONS) as running:
-        assert running.worker.parts.model.tier == "paged"
+        assert running.model.tier == "paged"
         running.check([prompt(0, 40), prompt(1, 3)], max_tokens=2, tolerance=0.15)
 
 
@@ -102,7 +102,7 @@ def test_all_decodes_of_a_recurrent_layer_are_one_call(checkpoint, monkeypatch):
             lambda c, spans, **kwargs: sizes.append(len(spans)) or opened(c, spans, **kwargs),
         )
         running.generate([prompt(length, length) for length in range(2, 7)], max_tokens=3)
-        layers = sum(not isinstance(x, AttentionLayer) for x in running.worker.parts.model.layers)
+        layers = sum(not isinstance(x, AttentionLayer) for x in running.model.layers)
     assert sizes == [1] * 5 * layers + [5] * 2 * layers  # the prefills, then two decode steps
 
 
@@ -111,7 +111,7 @@ def test_a_sliding_layer_holds_a_window_and_two_chunks(checkpoint):
     with engine(checkpoint("gpt_oss"), **options) as running:
         managers = running.core.scheduler.kv_cache_manager.coordinator.single_type_managers
         (sliding,) = (m for m in managers if "Sliding" in type(m).__name__)
-        runner, held = running.worker.runner, []
+        runner, held = running.runner, []
         execute = runner.execute
 
         def counting(step):
@@ -132,7 +132,7 @@ def test_the_pool_takes_its_budget(checkpoint, name, backend):
     with engine(checkpoint(name), backend, kv_cache_memory_bytes=budget) as running:
         mx.synchronize()
         with_pool = mx.get_active_memory()
-        del running.worker.runner.execute, running.worker.runner.pool
+        del running.runner.execute, running.runner.pool
         allocated = with_pool - mx.get_active_memory()
     assert allocated <= 1.02 * budget
     if backend != "portable":  # which allocates recurrent state as it is used

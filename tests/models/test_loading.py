@@ -55,7 +55,7 @@ def test_a_quantized_checkpoint_whose_config_names_another_dtype(tmp_path, flag,
     config["quantization_config"] = quantization
     tiny.write(tmp_path, config, dict(tree_flatten(model.parameters())))
     with engine(tmp_path, dtype=flag) as running:
-        assert running.worker.parts.model.layers[0].layout.dtype == dtype
+        assert running.model.layers[0].layout.dtype == dtype
         running.check([prompt(0, 20)], tolerance=0.08)
 
 

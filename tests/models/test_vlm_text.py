@@ -61,8 +61,8 @@ def saved(config, folder):
 def test_it_matches_transformers(tmp_path, config):
     reference = saved(config(), tmp_path)
     with engine(tmp_path, max_num_batched_tokens=32) as running:
-        assert isinstance(running.worker.parts.model.module, sources.VlmText)
-        assert running.worker.parts.model.tier == "paged"
+        assert isinstance(running.model.module, sources.VlmText)
+        assert running.model.tier == "paged"
         for prompts in ([prompt(0, 50), prompt(1, 1), prompt(2, 9)], [prompt(3, 5)]):
             for tokens, output in zip(prompts, running.generate(prompts), strict=True):
                 whole = torch.tensor([[*tokens, *output.outputs[0].token_ids]])

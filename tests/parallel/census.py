@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from vllm.config import ParallelConfig
 
-from metal_plugin.batch import Batch, Span
+from metal_plugin.input_batch import InputBatch, Span
 from metal_plugin.models.loading import build_module
 from metal_plugin.models.probe import distance, fit_model, probe_pool
 from metal_plugin.models.tuning import tune
@@ -40,7 +40,7 @@ def logits(folder, share):
     for length in CHUNKS:
         span = Span(position, length, [np.arange(1, 12, dtype=np.int32)], 0)
         tokens = (7 * mx.arange(position, position + length) + 3) % VOCAB
-        rows.append(model.forward(Batch.pack([span], tokens, [1]), pool))
+        rows.append(model.forward(InputBatch.pack([span], tokens, [1]), pool))
         mx.eval(pool.storage.submit(rows[-1]), rows[-1])
         position += length
     return mx.concatenate(rows)

@@ -7,11 +7,11 @@ from vllm import SamplingParams
 
 from metal_plugin.sampling import draw as draws
 from metal_plugin.sampling.draw import draw, gumbel
-from metal_plugin.sampling.filters import Settings, largest, shape_logits
+from metal_plugin.sampling.filters import DrawParams, largest, shape_logits
 
 
 def settings(**params):
-    return Settings.of(SamplingParams(**params), np.random.default_rng(0))
+    return DrawParams.of(SamplingParams(**params), np.random.default_rng(0))
 
 
 def reference(logits, own):

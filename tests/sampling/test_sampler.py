@@ -33,11 +33,11 @@ CONFIG = SimpleNamespace(
 )
 
 
-def bias_op(logits, slots, positions, *tables):
+def bias_op(logits, slots, positions, *block_tables):
     """vLLM's one compiled sampling operation, which a build with no device code lacks."""
     for row, slot in enumerate(slots.tolist()):
         allowed, ids, biased, bias_ids, bias, min_len, stops, _, stop_ids = (
-            table[slot] for table in tables[:9]
+            table[slot] for table in block_tables[:9]
         )
         if allowed:
             logits[row, ~torch.isin(torch.arange(VOCAB), ids[:allowed])] = -torch.inf
@@ -80,7 +80,7 @@ def test_processed_logits_match_vllm(monkeypatch, seed):
     for name in map(str, range(ROWS)):
         # Some have output already, as after a preemption.
         params, tokens = random_params(rng), rng.integers(VOCAB, size=rng.integers(5, 9)).tolist()
-        rows.append(ours.start(name, params, tokens, 5))
+        rows.append(ours.add_request(name, params, tokens, 5))
         states.add_request(name, 5, tokens, 0, 32)
         theirs.add_request(states.req_id_to_index[name], params)
     slots = np.array([states.req_id_to_index[row.request_id] for row in rows])
@@ -101,7 +101,7 @@ def test_processed_logits_match_vllm(monkeypatch, seed):
             lengths,
         ).numpy()
         sampled = ours.sample(mx.array(logits), rows, lengths.tolist(), None)
-        ids, values = np.array(sampled.scores.ids), np.array(sampled.scores.values)
+        ids, values = np.array(sampled.logprobs.ids), np.array(sampled.logprobs.values)
         # Beside a forced token the others have no chance, and vLLM's top-p drops them at any p.
         for scores in (values, expected):
             scores[scores < scores.max(-1, keepdims=True) - 1e6] = -np.inf
@@ -110,7 +110,7 @@ def test_processed_logits_match_vllm(monkeypatch, seed):
         )
         assert (np.sort(ids[:, 1:]) == np.arange(VOCAB)).all()
         assert np.isfinite(values[:, 0]).all()
-        for row, slot, token in zip(rows, slots, sampled.tokens.tolist(), strict=True):
+        for row, slot, token in zip(rows, slots, sampled.sampled_token_ids.tolist(), strict=True):
             states.all_token_ids[slot, len(row.tokens)] = token
             states.total_len[slot] += 1
             row.tokens.append(token)

@@ -16,7 +16,7 @@ from vllm.exceptions import VLLMValidationError
 from metal_plugin.tasks.speech.prompts import EnglishSpeechModel, SpeechModel
 from metal_plugin.tasks.speech.timestamps import Timestamps
 from metal_plugin.tasks.speech.whisper import Whisper, load_whisper
-from metal_plugin.worker.planning import Shape
+from metal_plugin.worker.planning import MemoryProfile
 from metal_plugin.worker.speech import with_audio
 from tests.speech.tiny_whisper import (
     END,
@@ -77,8 +77,8 @@ def test_a_ragged_batch_matches_transformers_through_preemption(saved, backend):
         assert running.num_preemptions
         lengths = [sorted(step.num_scheduled_tokens.values()) for step in running.steps]
         assert any(own[0] == 1 < own[-1] for own in lengths if own), "no step was mixed"
-        (audio,) = running.worker.runner.features
-        assert audio.clips.keys() == running.worker.runner.requests.keys()
+        (audio,) = running.runner.features
+        assert audio.clips.keys() == running.runner.requests.keys()
 
 
 def test_timestamp_rules_are_those_of_transformers():
@@ -116,7 +116,7 @@ def test_the_life_of_an_engine(saved):
 def test_the_plan_counts_a_clip_for_each_request(saved):
     folder = saved[0]
     model = EngineArgs(str(folder), dtype="float32").create_engine_config().model_config
-    shape = with_audio(Shape([], 0, 0, 0), model)
+    shape = with_audio(MemoryProfile([], 0, 0, 0), model)
     module = load_whisper(folder, model.hf_config.checkpoint, mx.float32)
     mel = mx.ones((16, 100))
     mx.eval(module.parameters(), mel)

@@ -27,7 +27,7 @@ from metal_plugin.models.sketch import sketch_module
 from metal_plugin.models.tracing import trace_model
 from metal_plugin.models.tuning import speed_up
 from metal_plugin.worker import parts, worker
-from metal_plugin.worker.planning import Shape
+from metal_plugin.worker.planning import MemoryProfile
 from tests.support.engine import engine, prompt
 
 # Primitives that only describe a buffer anew.
@@ -135,7 +135,7 @@ def dry_engine(config, **options):
         stack.enter_context(mock.patch("metal_plugin.platform.checks.check_model"))
         replaced = {
             "prepare_model": lambda *_: _served(config),
-            "measure": lambda model: Shape(model.layers, 1, model.trace.num_logits, 1),
+            "measure": lambda model: MemoryProfile(model.layers, 1, model.trace.num_logits, 1),
         }
         stack.enter_context(mock.patch.multiple(parts, **replaced))
         stack.enter_context(mock.patch.object(worker, "checked_backend", lambda own, *_: own))

@@ -44,8 +44,16 @@ class Engine:
         self.logits = defaultdict(dict)  # request id: position: row
         self.reference = None
 
+    @property
+    def runner(self):
+        return self.worker.runner
+
+    @property
+    def model(self):
+        return self.worker.parts.model
+
     def record(self):
-        runner = self.worker.runner
+        runner = self.runner
         execute, sample = runner.execute, runner.sampler.sample
 
         def recording(logits, rows, positions, grammar):

@@ -5,33 +5,37 @@ from unittest import mock
 import mlx.core as mx
 import numpy as np
 
-from metal_plugin.batch import Batch, Span
-from metal_plugin.kernels.addresses import Addresses
+from metal_plugin.input_batch import InputBatch, Span
 from metal_plugin.kernels.emulator.kernel import EmulatedKernel, Meter
+from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.storage import make_storage
 
 TOLERANCE = {mx.float32: 2e-5, mx.float16: 4e-3, mx.bfloat16: 3e-2}
 
 
-def addresses(spans, block_size):
-    rows = sum(span.length for span in spans)
-    return Addresses(Batch.pack(spans, mx.zeros(rows, mx.int32), [0] * len(spans)), 0, block_size)
+def build_attn_metadata(spans, block_size):
+    rows = sum(span.query_len for span in spans)
+    return AttentionMetadata(
+        InputBatch.pack(spans, mx.zeros(rows, mx.int32), [0] * len(spans)), 0, block_size
+    )
 
 
 def numpy_of(array):
     return np.array(array.astype(mx.float32)).astype(np.float64)
 
 
-def attention(queries, keys, values, position, scoring, sinks):
+def attention(queries, keys, values, position, attn_params, sinks):
     """queries [tokens, heads, size] from `position` on; keys and values [context, heads, size]."""
-    if scoring.latent:
+    if attn_params.latent:
         keys, values = np.concatenate([keys, values], -1), keys
-    keys, values = (np.repeat(x, scoring.num_heads // x.shape[1], 1) for x in (keys, values))
-    scores = queries.swapaxes(0, 1) @ keys.transpose(1, 2, 0) * scoring.scale
-    if scoring.soft_cap:
-        scores = scoring.soft_cap * np.tanh(scores / scoring.soft_cap)
+    keys, values = (np.repeat(x, attn_params.num_heads // x.shape[1], 1) for x in (keys, values))
+    scores = queries.swapaxes(0, 1) @ keys.transpose(1, 2, 0) * attn_params.scale
+    if attn_params.soft_cap:
+        scores = attn_params.soft_cap * np.tanh(scores / attn_params.soft_cap)
     distance = position + np.arange(len(queries))[:, None] - np.arange(len(keys))
-    shares = np.exp(scores) * ((distance >= 0) & (distance < (scoring.window or np.inf)))
+    shares = np.exp(scores) * (
+        (distance >= 0) & (distance < (attn_params.sliding_window or np.inf))
+    )
     total = shares.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
     return (shares / total @ values.swapaxes(0, 1)).swapaxes(0, 1)
 
@@ -58,24 +62,31 @@ class Contexts:
         self.storage = make_storage(backend, num_blocks)
         self.pages = self.storage.pages(0, layout.token_bytes * block_size, layout, block_size)
         everything = Span(0, num_blocks * block_size, [np.arange(num_blocks, dtype=np.int32)], 0)
-        self._write(everything, *(x * np.nan for x in self._draw_pair(everything.length)))
+        self._write(everything, *(x * np.nan for x in self._draw_pair(everything.query_len)))
 
         blocks = 1 + self.rng.permutation(num_blocks - 1).astype(np.int32)
-        tables = np.split(blocks, np.cumsum(counts))
-        self.spans = [Span(*run, [table], 0) for run, table in zip(runs, tables, strict=False)]
+        block_tables = np.split(blocks, np.cumsum(counts))
+        self.spans = [
+            Span(*run, [table], 0) for run, table in zip(runs, block_tables, strict=False)
+        ]
         self.history = [self._draw_pair(position + length) for position, length in runs]
         for span, (keys, values) in zip(self.spans, self.history, strict=True):
-            if span.position:
-                past = span._replace(position=0, length=span.position)
-                self._write(past, keys[: span.position], values[: span.position])
-        self.at = addresses(self.spans, block_size)
+            if span.num_computed_tokens:
+                past = span._replace(num_computed_tokens=0, query_len=span.num_computed_tokens)
+                self._write(
+                    past, keys[: span.num_computed_tokens], values[: span.num_computed_tokens]
+                )
+        self.attn_metadata = build_attn_metadata(self.spans, block_size)
         new = [
             mx.concatenate(
-                [pair[i][s.position :] for s, pair in zip(self.spans, self.history, strict=True)]
+                [
+                    pair[i][s.num_computed_tokens :]
+                    for s, pair in zip(self.spans, self.history, strict=True)
+                ]
             )
             for i in range(2)
         ]
-        self.pages.write(*new, self.at, None)
+        self.pages.write(*new, self.attn_metadata, None)
         if layout.bits:
             self.history = [
                 [
@@ -88,41 +99,46 @@ class Contexts:
     def draw(self, *shape):
         return mx.array(self.rng.standard_normal(shape, np.float32)).astype(self.layout.dtype)
 
-    def attention_error(self, scoring):
+    def attention_error(self, attn_params):
         # vLLM frees the blocks behind a window. Block 0 holds NaN.
         for span in self.spans:
-            span.tables[0][: scoring.first_visible(span.position) // self.block_size] = 0
-        at = addresses(self.spans, self.block_size)
-        size = self.layout.key_size + scoring.latent * self.layout.value_size
-        queries = self.draw(len(at.batch.positions_np), scoring.num_heads, 1, size)
-        sinks = self.draw(scoring.num_heads) if scoring.has_sinks else None
-        actual = numpy_of(self.pages.attend(queries, at, scoring, sinks))[:, :, 0]
+            span.block_tables[0][
+                : attn_params.first_visible(span.num_computed_tokens) // self.block_size
+            ] = 0
+        attn_metadata = build_attn_metadata(self.spans, self.block_size)
+        size = self.layout.head_size + attn_params.latent * self.layout.head_size_v
+        queries = self.draw(len(attn_metadata.batch.positions_np), attn_params.num_heads, 1, size)
+        sinks = self.draw(attn_params.num_heads) if attn_params.has_sinks else None
+        actual = numpy_of(self.pages.attend(queries, attn_metadata, attn_params, sinks))[:, :, 0]
         expected = np.concatenate(
             [
                 attention(
-                    *(numpy_of(x)[:, :, 0] for x in (queries[row : row + span.length], *pair)),
-                    span.position,
-                    scoring,
+                    *(numpy_of(x)[:, :, 0] for x in (queries[row : row + span.query_len], *pair)),
+                    span.num_computed_tokens,
+                    attn_params,
                     None if sinks is None else numpy_of(sinks),
                 )
                 for span, pair, row in zip(
-                    self.spans, self.history, at.batch.cu_rows.tolist(), strict=False
+                    self.spans,
+                    self.history,
+                    attn_metadata.batch.query_start_loc.tolist(),
+                    strict=False,
                 )
             ]
         )
         return np.abs(actual - expected).max() / np.abs(expected).max()
 
-    def bytes_loaded(self, scoring):
+    def bytes_loaded(self, attn_params):
         """What attention reads from the pool, on the emulator."""
         memory = np.asarray(self.storage.slabs[0].memory)
         meter = Meter(memory.ctypes.data, memory.ctypes.data + memory.nbytes)
         with mock.patch.object(EmulatedKernel, "meter", meter):
-            assert self.attention_error(scoring) <= TOLERANCE[self.layout.dtype]
+            assert self.attention_error(attn_params) <= TOLERANCE[self.layout.dtype]
         return meter.bytes
 
     def _draw_pair(self, length):
-        sizes = (self.layout.key_size, self.layout.value_size)
-        return [self.draw(length, self.layout.num_heads, 1, size) for size in sizes]
+        sizes = (self.layout.head_size, self.layout.head_size_v)
+        return [self.draw(length, self.layout.num_kv_heads, 1, size) for size in sizes]
 
     def _write(self, span, keys, values):
-        self.pages.write(keys, values, addresses([span], self.block_size), 0)
+        self.pages.write(keys, values, build_attn_metadata([span], self.block_size), 0)

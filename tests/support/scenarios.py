@@ -26,7 +26,7 @@ def prefix_hit(running, shared):
 def preemption(running):
     """Takes most of the pool away while three requests decode."""
     pool = running.core.scheduler.kv_cache_manager.block_pool
-    runner, held = running.worker.runner, []
+    runner, held = running.runner, []
     execute = runner.execute
 
     def squeezing(step):

@@ -9,7 +9,7 @@ import pytest
 from vllm import SamplingParams
 
 from metal_plugin.tasks.vision.towers import sketch_tower
-from metal_plugin.worker.planning import Shape
+from metal_plugin.worker.planning import MemoryProfile
 from metal_plugin.worker.vision import tower_config, with_images
 from tests.support import drafts, pictures
 from tests.support.backends import BACKENDS, SHADERS
@@ -97,7 +97,7 @@ def test_the_plan_counts_the_tower_unless_it_is_left_out(saved):
     with engine(folder, **OPTIONS) as running:
         both, config = running.worker.plan, running.worker.vllm_config
         sketch = sketch_tower(tower_config(config.model_config), mx.float32)
-        added = with_images(Shape([], 0, 1, 1), sketch, config)
+        added = with_images(MemoryProfile([], 0, 1, 1), sketch, config)
         assert added.scratch > 0 and added.least_step >= 70 + 2
     with engine(folder, language_model_only=True, **OPTIONS) as running:
         check(running, theirs, (words(0, 9), []))

@@ -61,9 +61,7 @@ def test_logits_match_mlx_lm(checkpoint, model_type, backend, asynchronous):
 def test_dtype_is_honoured(checkpoint, backend, dtype, tolerance):
     with engine(checkpoint("llama", head_dim=64), backend, dtype=dtype) as running:
         running.check([prompt(0, 30), prompt(1, 3)], tolerance=tolerance)
-        assert {layer.layout.dtype for layer in running.worker.parts.model.layers} == {
-            getattr(mx, dtype)
-        }
+        assert {layer.layout.dtype for layer in running.model.layers} == {getattr(mx, dtype)}
 
 
 def test_an_aborted_request_leaves_the_others_right_and_nothing_behind(checkpoint):
@@ -74,12 +72,12 @@ def test_an_aborted_request_leaves_the_others_right_and_nothing_behind(checkpoin
         llm_engine.add_request("prefilling", {"prompt_token_ids": prompt(1, 300)}, params)
         for _ in range(4):
             llm_engine.step()
-        assert len(running.worker.runner.requests) == 2
+        assert len(running.runner.requests) == 2
         llm_engine.abort_request(["decoding", "prefilling"])
         running.check([prompt(1, 300)])
         for _ in range(2):
             llm_engine.step()
-        assert not running.worker.runner.requests
+        assert not running.runner.requests
 
 
 def test_a_seed_gives_the_same_tokens_alone_in_a_batch_and_after_preemption(checkpoint):

@@ -11,7 +11,7 @@ from vllm.exceptions import LoRAAdapterNotFoundError
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from metal_plugin.batch import Batch
+from metal_plugin.input_batch import InputBatch
 from metal_plugin.log import logger
 from metal_plugin.tasks.lora.copies import copies_folder, copy_path, read_copy, write_copy
 from metal_plugin.tasks.lora.fitting import Fitter
@@ -83,7 +83,7 @@ class Adapters:
             for file in idle[:excess]:
                 del self._held[file]
 
-    def prepare(self, batch: Batch, request_ids: list[str]) -> Batch:
+    def prepare(self, batch: InputBatch, request_ids: list[str]) -> InputBatch:
         if not self._of_request:
             return batch
         own = [self._of_request.get(request_id) for request_id in request_ids]
@@ -92,7 +92,9 @@ class Adapters:
         if set(active) != set(self._joined.adapters):
             self._joined = Joined(list(active))
         slots = np.array([self._joined.adapters.index(x) if x else BASE for x in own], np.int32)
-        return replace(batch, adapters=Rows(self._joined, slots.repeat(np.diff(batch.cu_rows))))
+        return replace(
+            batch, adapters=Rows(self._joined, slots.repeat(np.diff(batch.query_start_loc)))
+        )
 
     def _fetch(self, request: LoRARequest) -> Path:
         # The server answers 404 to this wording.

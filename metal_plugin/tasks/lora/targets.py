@@ -12,7 +12,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
-from metal_plugin.batch import ADAPTERS, Batch, Span
+from metal_plugin.input_batch import ADAPTERS, InputBatch, Span
 from metal_plugin.models.probe import probe_pool
 from metal_plugin.models.seam import ServedModel, Tier, intercept
 
@@ -102,7 +102,7 @@ class _Watcher:
 def _watch(model: ServedModel, lengths: tuple[int, ...]) -> dict[str, Any]:
     sizes: dict[str, Any] = {}
     spans = [Span(0, n, [np.array([1 + turn], np.int32)], turn) for turn, n in enumerate(lengths)]
-    batch = Batch.pack(spans, mx.arange(sum(lengths)) + 11, [0] * len(spans))
+    batch = InputBatch.pack(spans, mx.arange(sum(lengths)) + 11, [0] * len(spans))
     # On the other tier, each call is one sequence's.
     watcher = _Watcher(sizes, sum(lengths) if model.tier is Tier.PAGED else None)
     model.backbone(replace(batch, adapters=watcher), probe_pool(model))

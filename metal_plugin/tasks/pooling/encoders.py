@@ -9,10 +9,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from metal_plugin.batch import Batch
 from metal_plugin.cache.layers import Layer
-from metal_plugin.cache.pool import Pool
+from metal_plugin.cache.pool import KVPool
 from metal_plugin.hooks import Weights
+from metal_plugin.input_batch import InputBatch
 from metal_plugin.models.vlm import import_vlm, load_part
 
 # model_type: mlx-vlm's name for it
@@ -40,13 +40,13 @@ class Encoder:
         self._takes_types = getattr(module.config, "type_vocab_size", 1) > 1
         self._padding = _GPU_PADDING if mx.default_device() == mx.gpu else _CPU_PADDING
 
-    def backbone(self, batch: Batch, pool: Pool) -> mx.array:
+    def backbone(self, batch: InputBatch, pool: KVPool) -> mx.array:
         """The last hidden state of every row, as [rows, 1, hidden]."""
-        lengths, tokens, pieces = np.diff(batch.cu_rows), batch.tokens.flatten(), []
+        lengths, tokens, pieces = np.diff(batch.query_start_loc), batch.input_ids.flatten(), []
         for bucket in buckets(lengths.tolist(), self._padding):
             columns = np.arange(lengths[bucket][-1])
             is_real = columns < lengths[bucket, None]
-            rows = batch.cu_rows[bucket, None] + columns * is_real
+            rows = batch.query_start_loc[bucket, None] + columns * is_real
             inputs = [tokens[mx.array(rows)], mx.array(is_real)]
             if self._takes_types and batch.token_types is not None:
                 inputs.append(mx.array(batch.token_types[rows]))

@@ -13,7 +13,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.pool.late_interaction_runner import LateInteractionRunner
 
 import shim_torch
-from metal_plugin.batch import Batch
+from metal_plugin.input_batch import InputBatch
 from metal_plugin.tasks.pooling.heads import Head, Kind, kind_of
 
 TOKEN_TYPES = "compressed_token_type_ids"  # the range of a pair's second text
@@ -57,26 +57,28 @@ class Pooler:
             self.prompts[new.req_id] = Prompt(params, new.prompt_len, tagged, [])
             self.late_interaction.register_request(new.req_id, params)
 
-    def prepare(self, batch: Batch, request_ids: list[str]) -> Batch:
+    def prepare(self, batch: InputBatch, request_ids: list[str]) -> InputBatch:
         extras = [self.prompts[key].params.extra_kwargs or {} for key in request_ids]
         if not any(extras):
             return batch
         bounds = np.array([extra.get(TOKEN_TYPES, (0, 0)) for extra in extras])
-        start, stop = bounds.repeat(np.diff(batch.cu_rows), axis=0).T
+        start, stop = bounds.repeat(np.diff(batch.query_start_loc), axis=0).T
         is_second = (start <= batch.positions_np) & (batch.positions_np < stop)
         return replace(batch, token_types=is_second.astype(np.int32))
 
     def pool(
-        self, batch: Batch, request_ids: list[str], hidden: mx.array
+        self, batch: InputBatch, request_ids: list[str], hidden: mx.array
     ) -> tuple[list[mx.array], dict[str, Answer]]:
         """The arrays to evaluate, and where they answer the prompts that end in this step."""
         hidden, results, answers, pooled = hidden[:, 0], list[mx.array](), {}, {}
         for index, (span, key) in enumerate(zip(batch.spans, request_ids, strict=True)):
             prompt = self.prompts[key]
-            is_whole = span.position + span.length == prompt.length
+            is_whole = span.num_computed_tokens + span.query_len == prompt.length
             if prompt.params.task.startswith("token_"):
                 # Gathered, since a slice would keep the whole step's array.
-                prompt.chunks.append(hidden[mx.arange(*batch.cu_rows[index : index + 2].tolist())])
+                prompt.chunks.append(
+                    hidden[mx.arange(*batch.query_start_loc[index : index + 2].tolist())]
+                )
                 if is_whole:
                     answers[key] = Answer(prompt.params, len(results), slice(None))
                 results.append(self._project(_by_token(prompt)) if is_whole else prompt.chunks[-1])
@@ -85,7 +87,7 @@ class Pooler:
         for key, index in pooled.items():
             answers[key] = Answer(self.prompts[key].params, len(results), index)
         if pooled:
-            results.append(self._project(self._by_span(batch.cu_rows, hidden)))
+            results.append(self._project(self._by_span(batch.query_start_loc, hidden)))
         return results or [hidden], answers
 
     def finish(self, values: torch.Tensor, params: PoolingParams) -> torch.Tensor:
@@ -98,11 +100,11 @@ class Pooler:
     def _project(self, vectors: mx.array) -> mx.array:
         return self.head(vectors.astype(self._dtype)).astype(mx.float32)
 
-    def _by_span(self, cu_rows: np.ndarray, hidden: mx.array) -> mx.array:
+    def _by_span(self, query_start_loc: np.ndarray, hidden: mx.array) -> mx.array:
         """Only under LAST can a span be less than a prompt."""
         if (mode := self._settings.seq_pooling_type) == "MEAN":
-            return _means(hidden, np.diff(cu_rows))
-        return hidden[mx.array(cu_rows[:-1] if mode == "CLS" else cu_rows[1:] - 1)]
+            return _means(hidden, np.diff(query_start_loc))
+        return hidden[mx.array(query_start_loc[:-1] if mode == "CLS" else query_start_loc[1:] - 1)]
 
 
 def _by_token(prompt: Prompt) -> mx.array:

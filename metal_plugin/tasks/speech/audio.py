@@ -5,7 +5,7 @@ import torch
 from vllm.v1.core.sched.output import SchedulerOutput
 
 import shim_torch
-from metal_plugin.batch import Batch
+from metal_plugin.input_batch import InputBatch
 from metal_plugin.tasks.speech.whisper import Clip, Clips, Whisper
 
 
@@ -23,9 +23,9 @@ class Audio:
             (feature,) = new.mm_features
             self.clips[new.req_id] = self._encode(feature.data["input_features"].data)
 
-    def prepare(self, batch: Batch, request_ids: list[str]) -> Batch:
+    def prepare(self, batch: InputBatch, request_ids: list[str]) -> InputBatch:
         clips = [self.clips[request_id] for request_id in request_ids]
-        self._module.listen(Clips(clips, batch.cu_rows[1:-1].tolist()))
+        self._module.listen(Clips(clips, batch.query_start_loc[1:-1].tolist()))
         return batch
 
     def _encode(self, mel: torch.Tensor) -> Clip:

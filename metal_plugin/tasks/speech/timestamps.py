@@ -7,11 +7,11 @@ from vllm.config import VllmConfig
 from vllm.sampling_params import SamplingParams
 from vllm.tokenizers.registry import cached_tokenizer_from_config
 
-from metal_plugin.sampling.processors import Processor
-from metal_plugin.sampling.sampler import Sampler, Sampling
+from metal_plugin.sampling.processors import LogitsProcessor
+from metal_plugin.sampling.sampler import Sampler, SamplingState
 
 
-class Timestamps(Processor):
+class Timestamps(LogitsProcessor):
     """Segments are a time, text and a later time. The vocabulary ends with the times, in order."""
 
     def __init__(self, end: int, zero: int, tokens: Sequence[int]) -> None:
@@ -50,10 +50,10 @@ class TimestampSampler(Sampler):
         self._end = tokenizer.eos_token_id
         self._zero = tokenizer.convert_tokens_to_ids("<|notimestamps|>") + 1
 
-    def start(
-        self, request_id: str, params: SamplingParams, tokens: list[int], num_prompt: int
-    ) -> Sampling:
-        sampling = super().start(request_id, params, tokens, num_prompt)
-        if tokens[num_prompt - 1] >= self._zero:
-            sampling.processors.append(Timestamps(self._end, self._zero, tokens[num_prompt - 1 :]))
+    def add_request(
+        self, request_id: str, params: SamplingParams, tokens: list[int], prompt_len: int
+    ) -> SamplingState:
+        sampling = super().add_request(request_id, params, tokens, prompt_len)
+        if tokens[prompt_len - 1] >= self._zero:
+            sampling.processors.append(Timestamps(self._end, self._zero, tokens[prompt_len - 1 :]))
         return sampling

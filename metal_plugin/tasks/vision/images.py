@@ -11,7 +11,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.v1.core.sched.output import SchedulerOutput
 
 import shim_torch
-from metal_plugin.batch import Batch, Bidirectional
+from metal_plugin.input_batch import Bidirectional, InputBatch
 from metal_plugin.models.seam import ServedModel
 from metal_plugin.tasks.vision.positions import Axes, accept_axes, positions_at, prompt_positions
 from metal_plugin.tasks.vision.splicing import Splice
@@ -60,7 +60,7 @@ class Images:
             for index in indices:
                 self.encoded[prompt.images[index].identifier] = self._encode(prompt.inputs[index])
 
-    def prepare(self, batch: Batch, request_ids: list[str]) -> Batch:
+    def prepare(self, batch: InputBatch, request_ids: list[str]) -> InputBatch:
         """`request_ids` are those of the batch's spans."""
         if not self._prompts:
             return batch
@@ -69,7 +69,7 @@ class Images:
         for span, request_id in enumerate(request_ids):
             if (prompt := self._prompts.get(request_id)) is None:
                 continue
-            (start, length, _, _), row = batch.spans[span], batch.cu_rows.item(span)
+            (start, length, _, _), row = batch.spans[span], batch.query_start_loc.item(span)
             if prompt.positions is not None:
                 positions[:, row : row + length] = positions_at(prompt.positions, start, length)
             for image in prompt.images:
@@ -87,9 +87,9 @@ class Images:
             return batch
         index = mx.array(np.concatenate(rows))
         self._splice.set(index, mx.concatenate(features))
-        tokens = mx.array(batch.tokens)
+        tokens = mx.array(batch.input_ids)
         tokens[index] = 0  # as Gemma 4's per-layer embeddings expect
-        return replace(batch, tokens=tokens, bidirectional=groups if self._bidirectional else ())
+        return replace(batch, input_ids=tokens, bidirectional=groups if self._bidirectional else ())
 
     def _encode(self, item: Any) -> mx.array:
         image = {name: shim_torch.to_mlx(tensor) for name, tensor in item.get_data().items()}

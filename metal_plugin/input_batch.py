@@ -16,23 +16,27 @@ ADAPTERS: ContextVar[Any] = ContextVar("adapters", default=None)
 class Span(NamedTuple):
     """What one sequence adds in a step."""
 
-    position: int  # of its first new token, so also the number already computed
-    length: int
-    tables: Sequence[np.ndarray]  # its block ids, for each of vLLM's cache groups
-    turn: int  # in the scheduler's order. A span may hit blocks that an earlier turn fills.
+    num_computed_tokens: int  # of its first new token, so also the number already computed
+    query_len: int
+    block_tables: Sequence[np.ndarray]  # its block ids, for each of vLLM's cache groups
+    schedule_order: (
+        int  # in the scheduler's order. A span may hit blocks that an earlier turn fills.
+    )
 
 
-class Embeds(NamedTuple):
+class InputsEmbeds(NamedTuple):
     """Embeddings that take the place of some rows' tokens."""
 
     rows: np.ndarray  # ascending
     values: mx.array  # [rows, hidden]
 
-    def within(self, start: int, stop: int) -> "Embeds | None":
+    def within(self, start: int, stop: int) -> "InputsEmbeds | None":
         """Those of a range of rows, counted from its start."""
         first, last = np.searchsorted(self.rows, [start, stop]).tolist()
         return (
-            Embeds(self.rows[first:last] - start, self.values[first:last]) if last > first else None
+            InputsEmbeds(self.rows[first:last] - start, self.values[first:last])
+            if last > first
+            else None
         )
 
 
@@ -61,14 +65,14 @@ class Bidirectional(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
+class InputBatch:
     spans: Sequence[Span]  # shortest first, so that decodes are neighbours
-    cu_rows: np.ndarray  # [spans + 1], the row at which each span starts
-    tokens: mx.array  # [rows, 1]
+    query_start_loc: np.ndarray  # [spans + 1], the row at which each span starts
+    input_ids: mx.array  # [rows, 1]
     positions: Any  # [rows], as the model's RoPE takes them
     positions_np: np.ndarray
-    logit_rows: np.ndarray  # the rows that need logits, ascending
-    embeds: Embeds | None
+    logits_indices: np.ndarray  # the rows that need logits, ascending
+    inputs_embeds: InputsEmbeds | None
     only_decodes: bool  # one row each, and no span reads what another writes
     tentative: Tentative | None
     bidirectional: Sequence[Bidirectional] = ()
@@ -90,24 +94,24 @@ class Batch:
         spans: Sequence[Span],
         tokens: mx.array,
         num_logits: Sequence[int],
-        embeds: Embeds | None = None,
+        embeds: InputsEmbeds | None = None,
         has_new: bool = True,
         tentative: Tentative | None = None,
-    ) -> "Batch":
+    ) -> "InputBatch":
         """`num_logits` says for how many of each span's last rows logits are wanted.
 
         Only a sequence that is new in this step can hit blocks that another fills in it.
         """
-        positions = np.array([span.position for span in spans], np.int32)
+        positions = np.array([span.num_computed_tokens for span in spans], np.int32)
         if one_each := tokens.size == len(spans):
-            cu_rows = np.arange(len(spans) + 1, dtype=np.int32)
-            logit_rows = np.array(num_logits).nonzero()[0]
+            query_start_loc = np.arange(len(spans) + 1, dtype=np.int32)
+            logits_indices = np.array(num_logits).nonzero()[0]
         else:
-            lengths, wanted = np.array([span.length for span in spans]), np.array(num_logits)
-            cu_rows, positions = cumulative(lengths), ranges(positions, lengths)
-            logit_rows = ranges(cu_rows[1:] - wanted, wanted)
-        arrays = (tokens[:, None], mx.array(positions), positions, logit_rows)
-        return cls(spans, cu_rows, *arrays, embeds, one_each and not has_new, tentative)
+            lengths, wanted = np.array([span.query_len for span in spans]), np.array(num_logits)
+            query_start_loc, positions = cumulative(lengths), ranges(positions, lengths)
+            logits_indices = ranges(query_start_loc[1:] - wanted, wanted)
+        arrays = (tokens[:, None], mx.array(positions), positions, logits_indices)
+        return cls(spans, query_start_loc, *arrays, embeds, one_each and not has_new, tentative)
 
 
 def cumulative(counts: np.ndarray) -> np.ndarray:
