@@ -1,1 +1,1 @@
-"""Turns logits into tokens, in MLX, for rows with different settings."""
+"""Turns logits into tokens in MLX, for a batch in which each row has its own parameters."""

@@ -1,4 +1,8 @@
-"""The draw, by the Gumbel trick. Its noise depends only on the seed and the token's position."""
+"""Draws tokens by the Gumbel-max trick: the token with the largest logit plus noise wins.
+
+The noise depends only on the request's seed and the token's position, so a seeded request gets
+the same tokens in any batch.
+"""
 
 import hashlib
 import itertools
@@ -9,35 +13,44 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 import numpy as np
 
-from metal_plugin.sampling.filters import DrawParams, column, shape_logits
+from metal_plugin.sampling.filters import DrawParams, apply_filters, column
 
+# A smaller top-p would need too many rounds of rejection, so its row is sorted instead.
 _MIN_TOP_P_WITHOUT_SORT = 0.5
-_MISS_CHANCE = 1e-8  # below what float32 probabilities resolve
+# The chance that rejection ends outside the nucleus. It is below what float32 resolves.
+_MISS_CHANCE = 1e-8
 
-Method = Callable[[mx.array, Sequence[DrawParams], Sequence[int]], mx.array]
+# Maps logits, each row's parameters and each row's position to one token id for each row.
+_DrawMethod = Callable[[mx.array, Sequence[DrawParams], Sequence[int]], mx.array]
 
 
 def draw(logits: mx.array, settings: Sequence[DrawParams], positions: Sequence[int]) -> mx.array:
-    """One token for each row. Rows are grouped so that each pays only for its own settings."""
-    groups: defaultdict[tuple[Method, bool, bool], list[int]] = defaultdict(list)
-    for row, own in enumerate(settings):
-        if not own.temperature or own.top_k == 1:
+    """Return [rows] int32 token ids, one drawn from each row of [rows, vocab_size] logits.
+
+    `positions` says where in its sequence each new token goes. Rows are grouped by the filters
+    that they use, so that a row never pays for a sort that only another row needs.
+    """
+    # The key is (method, uses top-k, uses top-p), and the value lists the rows.
+    groups: defaultdict[tuple[_DrawMethod, bool, bool], list[int]] = defaultdict(list)
+    for row, params in enumerate(settings):
+        if not params.temperature or params.top_k == 1:
             groups[_greedy, False, False].append(row)
-        elif not own.top_k and _MIN_TOP_P_WITHOUT_SORT <= own.top_p < 1:
+        elif not params.top_k and _MIN_TOP_P_WITHOUT_SORT <= params.top_p < 1:
             groups[_by_rejection, False, False].append(row)
         else:
-            groups[_by_filtering, own.top_k > 0, own.top_p < 1].append(row)
+            groups[_by_filtering, params.top_k > 0, params.top_p < 1].append(row)
     if len(groups) == 1:
         ((method, *_),) = groups
         return method(logits, settings, positions)
-    # Cheaper for all the rows than copying out the greedy ones.
-    has_greedy = groups.pop((_greedy, False, False), None)
-    tokens = _greedy(logits, (), ()) if has_greedy else mx.zeros(len(settings), mx.int32)
+    # An argmax over all the rows is cheaper than copying out the greedy ones first.
+    greedy_rows = groups.pop((_greedy, False, False), None)
+    token_ids = _greedy(logits, (), ()) if greedy_rows else mx.zeros(len(settings), mx.int32)
     for (method, *_), rows in groups.items():
-        index = mx.array(rows)
-        chosen = ([values[row] for row in rows] for values in (settings, positions))
-        tokens[index] = method(logits[index], *chosen)  # type: ignore[arg-type]
-    return tokens
+        indices = mx.array(rows)
+        token_ids[indices] = method(
+            logits[indices], [settings[row] for row in rows], [positions[row] for row in rows]
+        )
+    return token_ids
 
 
 def _greedy(logits: mx.array, settings: Sequence[DrawParams], positions: Sequence[int]) -> mx.array:
@@ -47,45 +60,52 @@ def _greedy(logits: mx.array, settings: Sequence[DrawParams], positions: Sequenc
 def _by_filtering(
     logits: mx.array, settings: Sequence[DrawParams], positions: Sequence[int]
 ) -> mx.array:
-    logits = shape_logits(logits, settings)
+    """Mask the tokens that the filters exclude, and draw among the rest."""
+    logits = apply_filters(logits, settings)
     return mx.argmax(logits + _noise(logits, settings, positions), axis=-1).astype(mx.int32)
 
 
 def _by_rejection(
     logits: mx.array, settings: Sequence[DrawParams], positions: Sequence[int]
 ) -> mx.array:
-    """Top-p with no sort, and the token that `_by_filtering` would give.
+    """Draw with top-p and no sort. The result is the token that `_by_filtering` would give.
 
-    A drawn token is outside the nucleus if the likelier ones already hold top_p. Then draw
-    again among those, with the same noise. Each round shrinks the mass that is left by a
-    uniform factor, so a few rounds all but always end inside.
+    A drawn token is outside the nucleus if the tokens likelier than it already hold top_p. In
+    that case the next round draws among those likelier tokens, with the same noise. Each round
+    shrinks the remaining probability by a uniformly distributed factor, so a few rounds almost
+    always end inside the nucleus. The last round falls back to the likeliest token.
     """
-    top_p = column([own.top_p for own in settings])
-    logits = shape_logits(logits, [own._replace(top_p=1.0) for own in settings])
-    noisy = logits + _noise(logits, settings, positions)
-    shares = mx.softmax(logits, axis=-1)
-    spread = -math.log(min(own.top_p for own in settings))
-    rounds = next(n for n in itertools.count(1) if spread**n / math.factorial(n) < _MISS_CHANCE)
+    top_p = column([params.top_p for params in settings])
+    logits = apply_filters(logits, [params._replace(top_p=1.0) for params in settings])
+    noisy_logits = logits + _noise(logits, settings, positions)
+    probs = mx.softmax(logits, axis=-1)
+    # The chance of n rejections in a row is at most rate**n / n!.
+    rate = -math.log(min(params.top_p for params in settings))
+    num_rounds = next(n for n in itertools.count(1) if rate**n / math.factorial(n) < _MISS_CHANCE)
 
-    token = mx.argmax(noisy, axis=-1, keepdims=True)
-    for remaining in range(rounds, 0, -1):
-        likelier = logits > mx.take_along_axis(logits, token, axis=-1)
-        outside = (shares * likelier).sum(axis=-1, keepdims=True) >= top_p
-        candidates = mx.where(likelier, noisy, -mx.inf) if remaining > 1 else logits
-        token = mx.where(outside, mx.argmax(candidates, axis=-1, keepdims=True), token)
-    return token[:, 0].astype(mx.int32)
+    token_ids = mx.argmax(noisy_logits, axis=-1, keepdims=True)
+    for rounds_left in range(num_rounds, 0, -1):
+        is_likelier = logits > mx.take_along_axis(logits, token_ids, axis=-1)
+        is_rejected = (probs * is_likelier).sum(axis=-1, keepdims=True) >= top_p
+        candidates = mx.where(is_likelier, noisy_logits, -mx.inf) if rounds_left > 1 else logits
+        token_ids = mx.where(is_rejected, mx.argmax(candidates, axis=-1, keepdims=True), token_ids)
+    return token_ids[:, 0].astype(mx.int32)
 
 
 def _noise(logits: mx.array, settings: Sequence[DrawParams], positions: Sequence[int]) -> mx.array:
+    """Return Gumbel noise of the logits' shape. A row's key is a hash of its seed and position."""
     digests = b"".join(
-        hashlib.blake2b(b"%d %d" % (own.seed, position), digest_size=8).digest()
-        for own, position in zip(settings, positions, strict=True)
+        hashlib.blake2b(b"%d %d" % (params.seed, position), digest_size=8).digest()
+        for params, position in zip(settings, positions, strict=True)
     )
     keys = mx.array(np.frombuffer(digests, np.uint32).reshape(-1, 2))
     return gumbel(mx.vmap(lambda key: mx.random.uniform(shape=logits.shape[-1:], key=key))(keys))
 
 
 def gumbel(uniform: mx.array) -> mx.array:
-    # Floats are dense near 0, so the noise's long tail is put there. Clipping keeps the
-    # noise finite, so that an excluded token never wins.
+    """Turn uniform samples from [0, 1] into standard Gumbel noise.
+
+    Floats are densest near 0, so that end of the interval maps to the noise's long tail. Clipping
+    keeps the noise finite, so that a token whose logit is minus infinity never wins.
+    """
     return -mx.log(-mx.log1p(-mx.clip(uniform, 2.0**-32, 1 - 2.0**-24)))

@@ -1,4 +1,4 @@
-"""Temperature, min-p, top-k and top-p, for rows with different settings."""
+"""Temperature, min-p, top-k and top-p, for a batch in which each row has its own values."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,66 +7,75 @@ import mlx.core as mx
 import numpy as np
 from vllm.sampling_params import SamplingParams, SamplingType
 
-_GROUP = 64  # tokens, in the search for the largest logits
+_GROUP_SIZE = 64  # `top_k_ids` divides the vocabulary into groups of this many tokens.
 
 
 class DrawParams(NamedTuple):
-    temperature: float  # 0 is greedy
+    """The part of a request's `SamplingParams` that the filters and the draw read."""
+
+    temperature: float  # 0 means greedy.
     min_p: float
-    top_k: int  # 0 is off
+    top_k: int  # 0 turns the filter off.
     top_p: float
     seed: int
 
     @classmethod
     def of(cls, params: SamplingParams, rng: np.random.Generator) -> "DrawParams":
+        """Read a request's parameters. A request with no seed gets one from `rng`."""
         seed = int(rng.integers(2**63)) if params.seed is None else params.seed
         temperature = 0.0 if params.sampling_type is SamplingType.GREEDY else params.temperature
         return cls(temperature, params.min_p, max(params.top_k, 0), params.top_p, seed)
 
 
-def shape_logits(logits: mx.array, settings: Sequence[DrawParams]) -> mx.array:
-    """Float32 logits after temperature, with minus infinity for what the filters exclude."""
-    logits = logits.astype(mx.float32) / column([own.temperature or 1.0 for own in settings])
-    if any(own.min_p for own in settings):
-        floor = logits.max(axis=-1, keepdims=True) + mx.log(column([s.min_p for s in settings]))
-        logits = mx.where(logits < floor, -mx.inf, logits)
+def apply_filters(logits: mx.array, settings: Sequence[DrawParams]) -> mx.array:
+    """Apply each row's temperature, min-p, top-k and top-p, in that order.
 
-    vocabulary = logits.shape[-1]
-    top_k = [min(own.top_k or vocabulary, vocabulary) for own in settings]
-    if min(top_k) == vocabulary and all(own.top_p == 1 for own in settings):
-        return logits
-    count = max(top_k)
-    ascending = mx.take_along_axis(logits, largest(logits, count)[:, ::-1], axis=-1)
-    floor = mx.take_along_axis(ascending, count - column(top_k), axis=-1)
-    if any(own.top_p < 1 for own in settings):
-        # Drop the least likely tokens that together hold at most 1 - top_p, but never the best.
-        kept = mx.arange(count) >= count - column(top_k)
-        shares = mx.softmax(mx.where(kept, ascending, -mx.inf), axis=-1)
-        spare = column([1 - own.top_p if own.top_p < 1 else -1.0 for own in settings])
-        dropped = (mx.cumsum(shares, axis=-1) <= spare).sum(axis=-1, keepdims=True)
-        least = mx.take_along_axis(ascending, mx.minimum(dropped, count - 1), axis=-1)
-        floor = mx.maximum(floor, least)
-    return mx.where(logits < floor, -mx.inf, logits)
-
-
-def largest(logits: mx.array, count: int) -> mx.array:
-    """The ids of each row's `count` largest logits, best first.
-
-    They lie in the `count` groups with the largest maxima, so only those are sorted.
-    MLX's own partition is a full sort on Metal.
+    The result is [rows, vocab_size] in float32, with minus infinity for the excluded tokens.
     """
-    rows, vocabulary = logits.shape
-    if 4 * count * _GROUP > vocabulary:
-        return mx.argsort(-logits, axis=-1)[:, :count].astype(mx.int32)
-    if vocabulary % _GROUP:
-        logits = mx.pad(logits, [(0, 0), (0, -vocabulary % _GROUP)], constant_values=-mx.inf)
-    maxima = logits.reshape(rows, -1, _GROUP).max(axis=-1)
-    # In the order of their ids, so that a tie goes to the lower one and padding comes last.
-    groups = mx.sort(mx.argsort(-maxima, axis=-1)[:, :count], axis=-1).astype(mx.int32)
-    ids = (groups[:, :, None] * _GROUP + mx.arange(_GROUP)).reshape(rows, -1)
-    order = mx.argsort(-mx.take_along_axis(logits, ids, axis=-1), axis=-1)[:, :count]
-    return mx.take_along_axis(ids, order, axis=-1)
+    logits = logits.astype(mx.float32) / column([params.temperature or 1.0 for params in settings])
+    if any(params.min_p for params in settings):
+        min_p = column([params.min_p for params in settings])
+        threshold = logits.max(axis=-1, keepdims=True) + mx.log(min_p)
+        logits = mx.where(logits < threshold, -mx.inf, logits)
+
+    vocab_size = logits.shape[-1]
+    top_k = [min(params.top_k or vocab_size, vocab_size) for params in settings]
+    if min(top_k) == vocab_size and all(params.top_p == 1 for params in settings):
+        return logits
+    max_k = max(top_k)
+    ascending = mx.take_along_axis(logits, top_k_ids(logits, max_k)[:, ::-1], axis=-1)
+    threshold = mx.take_along_axis(ascending, max_k - column(top_k), axis=-1)
+    if any(params.top_p < 1 for params in settings):
+        # Drop the least likely tokens that together hold at most 1 - top_p, but never the best.
+        in_top_k = mx.arange(max_k) >= max_k - column(top_k)
+        probs = mx.softmax(mx.where(in_top_k, ascending, -mx.inf), axis=-1)
+        droppable = column([1 - params.top_p if params.top_p < 1 else -1.0 for params in settings])
+        num_dropped = (mx.cumsum(probs, axis=-1) <= droppable).sum(axis=-1, keepdims=True)
+        least_kept = mx.take_along_axis(ascending, mx.minimum(num_dropped, max_k - 1), axis=-1)
+        threshold = mx.maximum(threshold, least_kept)
+    return mx.where(logits < threshold, -mx.inf, logits)
 
 
-def column(values: Sequence[float]) -> mx.array:
+def top_k_ids(logits: mx.array, k: int) -> mx.array:
+    """Return the [rows, k] token ids of each row's `k` largest logits, largest first.
+
+    `mx.argpartition` is a full sort on Metal. The `k` largest logits all lie in the `k` groups
+    of tokens that have the largest maxima, so this sorts only those groups.
+    """
+    num_rows, vocab_size = logits.shape
+    if 4 * k * _GROUP_SIZE > vocab_size:
+        return mx.argsort(-logits, axis=-1)[:, :k].astype(mx.int32)
+    if vocab_size % _GROUP_SIZE:
+        logits = mx.pad(logits, [(0, 0), (0, -vocab_size % _GROUP_SIZE)], constant_values=-mx.inf)
+    maxima = logits.reshape(num_rows, -1, _GROUP_SIZE).max(axis=-1)
+    # The chosen groups go back into the order of their token ids, so that a tie goes to the
+    # lower id and the padding comes last.
+    groups = mx.sort(mx.argsort(-maxima, axis=-1)[:, :k], axis=-1).astype(mx.int32)
+    token_ids = (groups[:, :, None] * _GROUP_SIZE + mx.arange(_GROUP_SIZE)).reshape(num_rows, -1)
+    order = mx.argsort(-mx.take_along_axis(logits, token_ids, axis=-1), axis=-1)[:, :k]
+    return mx.take_along_axis(token_ids, order, axis=-1)
+
+
+def column(values: list[float] | list[int]) -> mx.array:
+    """Return one value for each row as a [rows, 1] array, which broadcasts against logits."""
     return mx.array(values)[:, None]

@@ -1,4 +1,7 @@
-"""Log-probabilities of sampled tokens and of prompts."""
+"""Log-probabilities of sampled tokens and of prompts.
+
+Wherever `normalize` is false, plain logits are reported instead, as `--logprobs-mode` can ask.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,80 +12,108 @@ import torch
 from vllm.sampling_params import SamplingParams
 from vllm.v1.outputs import LogprobsTensors
 
-from metal_plugin.sampling.filters import largest
+from metal_plugin.sampling.filters import top_k_ids
 
-_PROMPT_ROWS = 32  # of logits that exist at a time
+# A prompt is scored this many rows at a time, which bounds the memory that its logits take.
+_MAX_PROMPT_ROWS = 32
 
 
 class Logprobs(NamedTuple):
-    """As vLLM takes them: the chosen token in column 0, then the others asked for."""
+    """The three arrays of vLLM's `LogprobsTensors`, in its order, while they are on the device.
 
-    ids: mx.array  # [rows, 1 + others]
-    values: mx.array
-    ranks: mx.array  # [rows], of the chosen token, from 1
+    Column 0 is the selected token: the sampled one, or the next one of a prompt. The remaining
+    columns are the other tokens that were asked for.
+    """
 
-
-def score(logits: mx.array, chosen: mx.array, others: mx.array, normalize: bool) -> Logprobs:
-    ids = mx.concatenate([chosen[:, None], others], axis=-1)
-    values = mx.take_along_axis(logits, ids, axis=-1)
-    ranks = (logits >= values[:, :1]).sum(axis=-1)
-    return Logprobs(ids, _normalized(values, logits) if normalize else values, ranks)
+    ids: mx.array  # [rows, 1 + num_logprobs], token ids
+    values: mx.array  # [rows, 1 + num_logprobs], the log-probability of each of `ids`
+    ranks: mx.array  # [rows], the rank of the selected token, where 1 is the likeliest
 
 
-def top_ids(logits: mx.array, count: int) -> mx.array:
-    """vLLM's -1 asks for the whole vocabulary."""
-    if not count:
-        return mx.zeros((logits.shape[0], 0), mx.int32)
-    return largest(logits, logits.shape[-1] if count < 0 else count)
-
-
-def score_sampled(
-    logits: mx.array, tokens: mx.array, params: Sequence[SamplingParams], normalize: bool
+def _gather_logprobs(
+    logits: mx.array, selected_ids: mx.array, other_ids: mx.array, normalize: bool
 ) -> Logprobs:
-    """Rows are as wide as the widest. vLLM reads of each only what its request asked for."""
-    counts = [0 if own.logprob_token_ids else own.logprobs for own in params]
-    others = top_ids(logits, -1 if -1 in counts else max(counts))
-    named = [own.logprob_token_ids or [] for own in params]
-    if any(named):
-        width = max(others.shape[1], *map(len, named))
-        ids = mx.array([ids + [0] * (width - len(ids)) for ids in named])
-        others = mx.pad(others, [(0, 0), (0, width - others.shape[1])])
-        others = mx.where(mx.array([[bool(ids)] for ids in named]), ids, others)
-    return score(logits, tokens, others, normalize)
+    """Score each row's selected token, [rows], and its other tokens, [rows, num_logprobs]."""
+    token_ids = mx.concatenate([selected_ids[:, None], other_ids], axis=-1)
+    values = mx.take_along_axis(logits, token_ids, axis=-1)
+    ranks = (logits >= values[:, :1]).sum(axis=-1)
+    return Logprobs(token_ids, _to_logprobs(values, logits) if normalize else values, ranks)
 
 
-def _normalized(values: mx.array, logits: mx.array) -> mx.array:
+def _likeliest_ids(logits: mx.array, num_logprobs: int) -> mx.array:
+    """Return each row's `num_logprobs` likeliest token ids. As in vLLM, -1 means all of them."""
+    if not num_logprobs:
+        return mx.zeros((logits.shape[0], 0), mx.int32)
+    return top_k_ids(logits, logits.shape[-1] if num_logprobs < 0 else num_logprobs)
+
+
+def compute_logprobs(
+    logits: mx.array, sampled_ids: mx.array, row_params: Sequence[SamplingParams], normalize: bool
+) -> Logprobs:
+    """Score each row's sampled token, and either its likeliest tokens or its `logprob_token_ids`.
+
+    Every row is padded to the width of the widest. vLLM reads from a row only as many columns as
+    its request asked for.
+    """
+    num_logprobs = [0 if params.logprob_token_ids else params.logprobs for params in row_params]
+    other_ids = _likeliest_ids(logits, -1 if -1 in num_logprobs else max(num_logprobs))
+    named_ids = [params.logprob_token_ids or [] for params in row_params]
+    if any(named_ids):
+        width = max(other_ids.shape[1], *map(len, named_ids))
+        padded_ids = mx.array([ids + [0] * (width - len(ids)) for ids in named_ids])
+        other_ids = mx.pad(other_ids, [(0, 0), (0, width - other_ids.shape[1])])
+        other_ids = mx.where(mx.array([[bool(ids)] for ids in named_ids]), padded_ids, other_ids)
+    return _gather_logprobs(logits, sampled_ids, other_ids, normalize)
+
+
+def _to_logprobs(values: mx.array, logits: mx.array) -> mx.array:
+    """Turn `values`, which were gathered from `logits`, into float32 log-probabilities."""
     return values.astype(mx.float32) - mx.logsumexp(logits.astype(mx.float32), -1, keepdims=True)
 
 
 class PromptLogprobs:
-    """Scores a prompt over the chunks of its prefill. The row at position p scores token p + 1."""
+    """Collects one request's prompt logprobs over the chunks of its prefill.
 
-    def __init__(self, params: SamplingParams, prompt: list[int], normalize: bool) -> None:
-        self._params, self._prompt, self._normalize = params, prompt, normalize
-        self._start = params.prompt_logprob_start or 0
-        self._top: list[list[np.ndarray]] = []
-        self._named: list[np.ndarray] = []
+    The logits at position p score the prompt's token p + 1.
+    """
+
+    def __init__(
+        self, params: SamplingParams, prompt_token_ids: list[int], normalize: bool
+    ) -> None:
+        self._params, self._prompt_token_ids, self._normalize = params, prompt_token_ids, normalize
+        self._first_position = params.prompt_logprob_start or 0
+        self._top_chunks: list[list[np.ndarray]] = []  # Each holds the arrays of a `Logprobs`.
+        self._named_chunks: list[np.ndarray] = []
 
     def add_chunk(self, position: int, length: int, head: Callable[[np.ndarray], mx.array]) -> None:
-        """`head` gives the logits of some of the chunk's rows. This waits for the device."""
-        stop = min(position + length, len(self._prompt) - 1)
-        for first in range(max(position, self._start), stop, _PROMPT_ROWS):
-            last = min(first + _PROMPT_ROWS, stop)
-            logits = head(np.arange(first, last) - position).astype(mx.float32)
-            if (count := self._params.prompt_logprobs) is not None:
-                chosen = mx.array(self._prompt[first + 1 : last + 1])
-                scores = score(logits, chosen, top_ids(logits, count), self._normalize)
-                self._top.append([np.array(array) for array in scores])
-            if (named := self._params.prompt_logprob_token_ids) is not None:
-                ids = mx.array(named[first - self._start : last - self._start])
-                values = mx.take_along_axis(logits, mx.maximum(ids, 0), axis=-1)
-                values = _normalized(values, logits) if self._normalize else values
-                self._named.append(np.array(mx.where(ids < 0, -mx.inf, values)))
+        """Score the `length` tokens that a step computed from `position` on.
+
+        `head` takes row numbers, counted from the start of the chunk, and returns the logits of
+        those rows. The scores are copied to the host, so this waits for the device.
+        """
+        end = min(position + length, len(self._prompt_token_ids) - 1)
+        for start in range(max(position, self._first_position), end, _MAX_PROMPT_ROWS):
+            stop = min(start + _MAX_PROMPT_ROWS, end)
+            logits = head(np.arange(start, stop) - position).astype(mx.float32)
+            if (num_logprobs := self._params.prompt_logprobs) is not None:
+                next_ids = mx.array(self._prompt_token_ids[start + 1 : stop + 1])
+                other_ids = _likeliest_ids(logits, num_logprobs)
+                logprobs = _gather_logprobs(logits, next_ids, other_ids, self._normalize)
+                self._top_chunks.append([np.array(array) for array in logprobs])
+            if (named_ids := self._params.prompt_logprob_token_ids) is not None:
+                # A negative id is padding, and scores minus infinity.
+                offset = self._first_position
+                token_ids = mx.array(named_ids[start - offset : stop - offset])
+                values = mx.take_along_axis(logits, mx.maximum(token_ids, 0), axis=-1)
+                values = _to_logprobs(values, logits) if self._normalize else values
+                self._named_chunks.append(np.array(mx.where(token_ids < 0, -mx.inf, values)))
 
     def top(self) -> LogprobsTensors | None:
-        columns = [torch.from_numpy(np.concatenate(c)) for c in zip(*self._top, strict=True)]
-        return LogprobsTensors(*columns) if columns else None
+        """Return the scores that `prompt_logprobs` asked for, or None if there are none."""
+        fields = zip(*self._top_chunks, strict=True)
+        tensors = [torch.from_numpy(np.concatenate(chunks)) for chunks in fields]
+        return LogprobsTensors(*tensors) if tensors else None
 
     def named(self) -> torch.Tensor | None:
-        return torch.from_numpy(np.concatenate(self._named)) if self._named else None
+        """Return the scores of `prompt_logprob_token_ids`, or None if there are none."""
+        return torch.from_numpy(np.concatenate(self._named_chunks)) if self._named_chunks else None

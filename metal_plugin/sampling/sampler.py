@@ -1,4 +1,4 @@
-"""From logits to tokens and their log-probabilities, in vLLM's order."""
+"""The sampler, which turns logits into tokens and log-probabilities in the same order as vLLM's."""
 
 import copy
 from collections.abc import Sequence
@@ -14,27 +14,30 @@ from vllm.v1.core.sched.output import GrammarOutput
 
 from metal_plugin.sampling.custom import CustomProcessors
 from metal_plugin.sampling.draw import draw
-from metal_plugin.sampling.filters import DrawParams, shape_logits
-from metal_plugin.sampling.logprobs import Logprobs, PromptLogprobs, score_sampled
-from metal_plugin.sampling.processors import LogitsProcessor, processors_for
+from metal_plugin.sampling.filters import DrawParams, apply_filters
+from metal_plugin.sampling.logprobs import Logprobs, PromptLogprobs, compute_logprobs
+from metal_plugin.sampling.processors import LogitsProcessor, build_processors, token_mask
 from metal_plugin.sampling.thinking import ThinkingBudget
 
 
 @dataclass(slots=True)
 class SamplingState:
-    """One request's sampling state."""
+    """Everything that the sampler needs to draw one request's next token."""
 
-    request_id: str
+    req_id: str
     params: SamplingParams
-    tokens: list[int]  # the request's own list
+    token_ids: list[int]  # The prompt and the output. The caller owns this list and extends it.
     prompt_len: int
     draw_params: DrawParams
-    processors: list[LogitsProcessor]
-    final_processors: list[LogitsProcessor]  # which overrule users' processors
+    processors: list[LogitsProcessor]  # These run before the user's custom processors.
+    final_processors: list[LogitsProcessor]  # These run after them, and so overrule them.
     prompt_logprobs: PromptLogprobs | None
 
     def with_drafts(self, drafts: mx.array) -> list["SamplingState"]:
-        """Itself, and then what it would be had it sampled each draft in turn."""
+        """Return one state for each of the 1 + len(drafts) rows that verify the draft tokens.
+
+        The first is this state. State i is a copy whose processors have seen the first i drafts.
+        """
         states = [self]
         for index in range(drafts.size):
             state = copy.copy(states[-1])
@@ -47,51 +50,69 @@ class SamplingState:
 
 
 class SamplerOutput(NamedTuple):
+    """The result of sampling one step. Its arrays may not have been evaluated yet."""
+
     sampled_token_ids: mx.array  # [rows]
-    logprob_rows: list[int]
-    logprobs: Logprobs | None
+    logprob_rows: list[int]  # The rows whose requests asked for logprobs, in ascending order.
+    logprobs: Logprobs | None  # It has one row for each of `logprob_rows`, or is None without any.
 
 
 class Sampler:
+    """Samples a token for each row of logits, with the parameters of that row's request."""
+
     def __init__(self, config: VllmConfig) -> None:
-        model = config.model_config
-        self._vocabulary, self._reasoning = model.get_vocab_size(), config.reasoning_config
-        self._rng = np.random.default_rng(None if model.seed is None else model.seed % 2**64)
-        self._normalize = model.logprobs_mode.endswith("logprobs")
-        self._scores_processed = model.logprobs_mode.startswith("processed")
-        self._masks_each = 1 + config.num_speculative_tokens  # that a grammar has for a request
-        self._masked = None
-        if model.masked_token_ids:
-            self._masked = mx.array(np.isin(np.arange(self._vocabulary), model.masked_token_ids))
+        model_config = config.model_config
+        self._vocab_size = model_config.get_vocab_size()
+        self._reasoning_config = config.reasoning_config
+        seed = model_config.seed
+        self._rng = np.random.default_rng(None if seed is None else seed % 2**64)
+        self._normalize = model_config.logprobs_mode.endswith("logprobs")
+        self._reports_processed = model_config.logprobs_mode.startswith("processed")
+        self._num_bitmasks_per_req = 1 + config.num_speculative_tokens
+        self._is_masked: mx.array | None = None
+        if model_config.masked_token_ids:
+            self._is_masked = token_mask(model_config.masked_token_ids, self._vocab_size)
         self.custom = CustomProcessors(config)
 
     def add_request(
         self, request_id: str, params: SamplingParams, tokens: list[int], prompt_len: int
     ) -> SamplingState:
-        """For a new request, or a resumed one whose `tokens` include its output so far."""
-        self.custom.add(request_id, params, tokens, prompt_len)
-        budget, scorer = params.thinking_token_budget, None
-        scored = params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
-        if scored and len(tokens) == prompt_len:
-            scorer = PromptLogprobs(params, tokens[:], self._normalize)
+        """Return the state of a new request, or of one that resumes after a preemption.
+
+        `tokens` holds the prompt and any output so far. The state keeps that list and not a copy.
+        """
+        self.custom.add_request(request_id, params, tokens, prompt_len)
+        prompt_logprobs = None
+        wants_prompt_logprobs = (
+            params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
+        )
+        # A request that already has output was given its prompt logprobs before it was preempted.
+        if wants_prompt_logprobs and len(tokens) == prompt_len:
+            prompt_logprobs = PromptLogprobs(params, tokens[:], self._normalize)
+        final_processors: list[LogitsProcessor] = []
+        if (budget := params.thinking_token_budget) is not None:
+            final_processors.append(ThinkingBudget(budget, self._reasoning_config, tokens))
         return SamplingState(
-            request_id,
-            params,
-            tokens,
-            prompt_len,
-            DrawParams.of(params, self._rng),
-            processors_for(params, tokens, prompt_len, self._vocabulary),
-            [] if budget is None else [ThinkingBudget(budget, self._reasoning, tokens)],
-            scorer,
+            req_id=request_id,
+            params=params,
+            token_ids=tokens,
+            prompt_len=prompt_len,
+            draw_params=DrawParams.of(params, self._rng),
+            processors=build_processors(params, tokens, prompt_len, self._vocab_size),
+            final_processors=final_processors,
+            prompt_logprobs=prompt_logprobs,
         )
 
     def remove_request(self, request_id: str) -> None:
-        self.custom.remove(request_id)
+        self.custom.remove_request(request_id)
 
     def needs_history(self, rows: Sequence[SamplingState]) -> bool:
-        """Whether `sample` will read these requests' `tokens`, which must then be complete."""
-        wanted = self.custom.wanted_by
-        return bool(wanted) and any(own.request_id in wanted for own in rows)
+        """Return whether `sample` will read these requests' `token_ids` for a custom processor.
+
+        If so, the caller must first append every token that is still on the device.
+        """
+        req_ids = self.custom.wanted_by
+        return bool(req_ids) and any(state.req_id in req_ids for state in rows)
 
     def sample(
         self,
@@ -100,78 +121,92 @@ class Sampler:
         positions: Sequence[int],
         grammar: GrammarOutput | None,
     ) -> SamplerOutput:
-        """`positions` are those of the new tokens. A request's rows are neighbours, in order."""
+        """Sample a token from each row of [rows, vocab_size] logits, and update the row's state.
+
+        `positions` says where in its sequence each new token goes. A request with draft tokens
+        has several rows, which must be adjacent and in the order of their positions.
+        """
         if not rows:
             return SamplerOutput(mx.zeros(0, mx.int32), [], None)
-        if logits.shape[-1] > self._vocabulary:  # A head can be padded.
-            logits = logits[:, : self._vocabulary]
-        if self._masked is not None:
-            logits = mx.where(self._masked, -mx.inf, logits)
+        if logits.shape[-1] > self._vocab_size:  # The output head can be padded.
+            logits = logits[:, : self._vocab_size]
+        if self._is_masked is not None:
+            logits = mx.where(self._is_masked, -mx.inf, logits)
         if grammar:
-            logits = _apply_grammar(logits, rows, grammar, self._masks_each)
-        raw = logits
+            logits = _apply_grammar_bitmask(logits, rows, grammar, self._num_bitmasks_per_req)
+        raw_logits = logits
 
-        outputs = [position - own.prompt_len for own, position in zip(rows, positions, strict=True)]
-        logits = _process(logits, [own.processors for own in rows], outputs)
+        output_lens = [pos - state.prompt_len for state, pos in zip(rows, positions, strict=True)]
+        logits = _apply_processors(logits, [state.processors for state in rows], output_lens)
         if self.needs_history(rows):
-            logits = self.custom.apply(logits, [(own.request_id, own.tokens) for own in rows])
-        logits = _process(logits, [own.final_processors for own in rows], outputs)
-        tokens = draw(logits, [own.draw_params for own in rows], positions)
+            logits = self.custom.apply(logits, [(state.req_id, state.token_ids) for state in rows])
+        logits = _apply_processors(logits, [state.final_processors for state in rows], output_lens)
+        sampled_ids = draw(logits, [state.draw_params for state in rows], positions)
 
-        for row, own in enumerate(rows):
-            if outputs[row] < len(own.params.trace_decode_token_ids or ()):
-                tokens[row] = own.params.trace_decode_token_ids[outputs[row]]
-        for row, own in enumerate(rows):
-            for processor in (*own.processors, *own.final_processors):
-                processor.observe(tokens[row])
+        # A request that replays a trace takes its tokens from the trace, whatever was drawn.
+        for row, state in enumerate(rows):
+            if output_lens[row] < len(state.params.trace_decode_token_ids or ()):
+                sampled_ids[row] = state.params.trace_decode_token_ids[output_lens[row]]
+        for row, state in enumerate(rows):
+            for processor in (*state.processors, *state.final_processors):
+                processor.observe(sampled_ids[row])
 
-        scored = [row for row, own in enumerate(rows) if own.params.num_logprobs is not None]
-        if not scored:
-            return SamplerOutput(tokens, [], None)
-        index = mx.array(scored)
-        if self._scores_processed:
-            basis = shape_logits(logits[index], [rows[row].draw_params for row in scored])
+        logprob_rows = [
+            row for row, state in enumerate(rows) if state.params.num_logprobs is not None
+        ]
+        if not logprob_rows:
+            return SamplerOutput(sampled_ids, [], None)
+        indices = mx.array(logprob_rows)
+        if self._reports_processed:
+            logits = apply_filters(logits[indices], [rows[row].draw_params for row in logprob_rows])
         else:
-            basis = raw[index].astype(mx.float32)
-        params = [rows[row].params for row in scored]
-        return SamplerOutput(
-            tokens, scored, score_sampled(basis, tokens[index], params, self._normalize)
-        )
+            logits = raw_logits[indices].astype(mx.float32)
+        row_params = [rows[row].params for row in logprob_rows]
+        logprobs = compute_logprobs(logits, sampled_ids[indices], row_params, self._normalize)
+        return SamplerOutput(sampled_ids, logprob_rows, logprobs)
 
 
-def _process(
-    logits: mx.array, processors: Sequence[Sequence[LogitsProcessor]], num_outputs: Sequence[int]
+def _apply_processors(
+    logits: mx.array, processors: Sequence[Sequence[LogitsProcessor]], output_lens: Sequence[int]
 ) -> mx.array:
-    changed: dict[int, mx.array] = {}
-    for row, own in enumerate(processors):
-        for processor in own:
-            before = changed[row] if row in changed else logits[row].astype(mx.float32)
-            changed[row] = processor.apply(before, num_outputs[row])
-    return (
-        _with_rows(logits, list(changed), mx.stack(list(changed.values()))) if changed else logits
-    )
-
-
-def _apply_grammar(
-    logits: mx.array, rows: Sequence[SamplingState], grammar: GrammarOutput, masks_each: int
-) -> mx.array:
-    """Token t is allowed if bit t % 32 of word t // 32 is set."""
-    ids = grammar.structured_output_request_ids
-    masks = {request_id: count(masks_each * index) for index, request_id in enumerate(ids)}
-    bound = [row for row, own in enumerate(rows) if own.request_id in masks]
-    if not bound:
+    """Run each row's processors in turn. If no row has any, `logits` is returned as it is."""
+    processed: dict[int, mx.array] = {}
+    for row, row_processors in enumerate(processors):
+        for processor in row_processors:
+            row_logits = processed[row] if row in processed else logits[row].astype(mx.float32)
+            processed[row] = processor.apply(row_logits, output_lens[row])
+    if not processed:
         return logits
-    words = grammar.grammar_bitmask[[next(masks[rows[row].request_id]) for row in bound]]
-    allowed = np.unpackbits(
-        words.view(np.uint8), axis=-1, count=logits.shape[-1], bitorder="little"
-    )
-    masked = mx.where(mx.array(allowed.view(bool)), logits[mx.array(bound)], -mx.inf)
-    return _with_rows(logits, bound, masked)
+    return _replace_rows(logits, list(processed), mx.stack(list(processed.values())))
 
 
-def _with_rows(logits: mx.array, rows: list[int], new: mx.array) -> mx.array:
+def _apply_grammar_bitmask(
+    logits: mx.array, rows: Sequence[SamplingState], grammar: GrammarOutput, num_per_req: int
+) -> mx.array:
+    """Mask the tokens that the grammars of structured outputs forbid.
+
+    Each constrained request has `num_per_req` adjacent bitmasks, which its rows of logits take in
+    order. A bitmask allows token t if bit t % 32 of its word t // 32 is set.
+    """
+    req_ids = grammar.structured_output_request_ids
+    bitmask_indices = {req_id: count(num_per_req * index) for index, req_id in enumerate(req_ids)}
+    constrained = [row for row, state in enumerate(rows) if state.req_id in bitmask_indices]
+    if not constrained:
+        return logits
+    indices = [next(bitmask_indices[rows[row].req_id]) for row in constrained]
+    bitmasks = grammar.grammar_bitmask[indices].view(np.uint8)
+    allowed: np.ndarray = np.unpackbits(
+        bitmasks, axis=-1, count=logits.shape[-1], bitorder="little"
+    ).view(bool)
+    masked = mx.where(mx.array(allowed), logits[mx.array(constrained)], -mx.inf)
+    return _replace_rows(logits, constrained, masked)
+
+
+def _replace_rows(logits: mx.array, rows: list[int], new_logits: mx.array) -> mx.array:
+    """Return a copy of `logits` in which the ascending `rows` hold `new_logits`, in its dtype."""
     if len(rows) == logits.shape[0]:
-        return new
-    result = mx.array(logits.astype(new.dtype))  # its own array, since assignment rebinds it
-    result[mx.array(rows)] = new
+        return new_logits
+    # Item assignment changes an array object in place, so it must not be the caller's object.
+    result = mx.array(logits.astype(new_logits.dtype))
+    result[mx.array(rows)] = new_logits
     return result

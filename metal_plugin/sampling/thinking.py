@@ -1,39 +1,48 @@
-"""`thinking_token_budget`: closes a model's reasoning once it has run that long."""
+"""The logits processor for `thinking_token_budget`."""
 
 from collections.abc import Sequence
 
 import mlx.core as mx
 from vllm.config.reasoning import ReasoningConfig
 
-from metal_plugin.sampling.processors import LogitsProcessor, Tail
+from metal_plugin.sampling.processors import LogitsProcessor, SuffixMatcher
 
-_FORCED = 1e9  # vLLM's logit for the token that must come next
+_FORCED_LOGIT = 1e9  # vLLM gives this logit to a token that must come next.
 
 
 class ThinkingBudget(LogitsProcessor):
-    def __init__(self, budget: int, config: ReasoningConfig, tokens: list[int]) -> None:
+    """Ends a model's reasoning once it has taken `budget` tokens.
+
+    From then on it forces the tokens of `reasoning_end_token_ids`, one in each step.
+    """
+
+    def __init__(self, budget: int, config: ReasoningConfig, token_ids: list[int]) -> None:
         start, end = config.reasoning_start_token_ids, config.natural_reasoning_end_token_ids
-        closing = config.reasoning_end_token_ids
-        self._budget = min(budget, 2**31 - 1)
-        self._markers = Tail([start, end], tokens)
-        self._closing = mx.array(closing)
-        self._progress = Tail([closing[:count] for count in range(len(closing))], tokens)
-        opened = _last_index(tokens, start)
-        thinking = opened > _last_index(tokens, end)
-        self._spent = mx.array(len(tokens) - opened - len(start) if thinking else -1)
+        forced = config.reasoning_end_token_ids
+        self._budget = min(budget, 2**31 - 1)  # It is compared with an int32 array.
+        self._markers = SuffixMatcher([start, end], token_ids)
+        self._forced_ids = mx.array(forced)
+        # Pattern n matches when the sequence ends with the first n of the forced tokens.
+        self._forced_prefixes = SuffixMatcher([forced[:n] for n in range(len(forced))], token_ids)
+        start_index = _last_index(token_ids, start)
+        is_thinking = start_index > _last_index(token_ids, end)
+        # The number of tokens since the start marker, or -1 while the model is not reasoning.
+        self._num_spent = mx.array(len(token_ids) - start_index - len(start) if is_thinking else -1)
 
     def apply(self, logits: mx.array, num_output: int) -> mx.array:
-        written = (self._progress.matches() * mx.arange(self._closing.size)).max()
-        forced = (mx.arange(logits.size) == self._closing[written]) & (self._spent >= self._budget)
-        return mx.where(forced, _FORCED, logits)
+        num_forced = (self._forced_prefixes.matches() * mx.arange(self._forced_ids.size)).max()
+        is_next = mx.arange(logits.size) == self._forced_ids[num_forced]
+        return mx.where(is_next & (self._num_spent >= self._budget), _FORCED_LOGIT, logits)
 
     def observe(self, token: mx.array) -> None:
-        self._markers, self._progress = self._markers.pushed(token), self._progress.pushed(token)
-        starts, ends = self._markers.matches()
-        spent = mx.where(starts, 0, self._spent + (self._spent >= 0))
-        self._spent = mx.where(ends, -1, spent)
+        self._markers = self._markers.appended(token)
+        self._forced_prefixes = self._forced_prefixes.appended(token)
+        has_started, has_ended = self._markers.matches()
+        num_spent = mx.where(has_started, 0, self._num_spent + (self._num_spent >= 0))
+        self._num_spent = mx.where(has_ended, -1, num_spent)
 
 
-def _last_index(tokens: list[int], marker: Sequence[int]) -> int:
-    places = range(len(tokens) - len(marker), -1, -1)
-    return next((at for at in places if tokens[at : at + len(marker)] == list(marker)), -1)
+def _last_index(token_ids: list[int], marker: Sequence[int]) -> int:
+    """Return where the last occurrence of `marker` starts in `token_ids`, or -1 if it has none."""
+    starts = range(len(token_ids) - len(marker), -1, -1)
+    return next((i for i in starts if token_ids[i : i + len(marker)] == list(marker)), -1)

@@ -1,4 +1,4 @@
-"""vLLM's request surface, through the real engine."""
+"""Tests the sampling parameters of vLLM's requests, through the real engine."""
 
 import json
 import re
@@ -38,7 +38,7 @@ OPTIONS = {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Random weights under a real tokenizer, saved by transformers."""
+    """A checkpoint that transformers saved, with random weights and a real tokenizer."""
     source, target = (
         snapshot_download(SMOL, allow_patterns="tokenizer*"),
         tmp_path_factory.mktemp("m"),
@@ -53,7 +53,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def theirs(folder):
+def hf_model(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
 
 
@@ -72,10 +72,8 @@ def tokens_of(output):
 
 
 def test_a_mixed_batch_gives_every_request_its_solo_result(running):
-    nudged = {
-        "temperature": 0,
-        "logit_bias": dict.fromkeys(range(50, 58), 20.0),
-    }  # so that it repeats itself
+    # The bias makes the model repeat itself, which gives the penalties something to change.
+    nudged = {"temperature": 0, "logit_bias": dict.fromkeys(range(50, 58), 20.0)}
     options = [
         nudged,
         nudged | {"presence_penalty": 2},
@@ -90,14 +88,14 @@ def test_a_mixed_batch_gives_every_request_its_solo_result(running):
     ]
 
     def params():
-        return [SamplingParams(max_tokens=20, **own) for own in options]
+        return [SamplingParams(max_tokens=20, **option) for option in options]
 
     def result(output):
         logprobs = output.outputs[0].logprobs or []
         values = [entry.logprob for step in logprobs for entry in step.values()]
         return tokens_of(output), [list(step) for step in logprobs], values
 
-    alone = [running.generate([prompt(0, 9)], own)[0] for own in params()]
+    alone = [running.generate([prompt(0, 9)], solo)[0] for solo in params()]
     together = running.generate([prompt(0, 9)] * len(options), params())
     for one, many in zip(alone, together, strict=True):
         assert result(one)[:2] == result(many)[:2]
@@ -119,7 +117,9 @@ def test_constrained_replies_are_valid_beside_free_ones(running):
         structured(grammar='root ::= "x" ("+x" | "-x")'),
         {},
     ]
-    params = [SamplingParams(seed=i, max_tokens=40, **own) for i, own in enumerate(constraints)]
+    params = [
+        SamplingParams(seed=i, max_tokens=40, **kwargs) for i, kwargs in enumerate(constraints)
+    ]
     outputs = running.generate([[*prompt(i, 3 + 7 * i), 30] for i in range(len(params))], params)
     *objects, regex, choice, grammar, free = (output.outputs[0] for output in outputs)
     assert {reply.finish_reason for reply in (*objects, regex, choice, grammar)} == {"stop"}
@@ -145,25 +145,25 @@ def assert_scores(steps, tokens, expected, count):
             assert entry.logprob == pytest.approx(row[other].item(), abs=1e-3)
 
 
-def test_prompt_logprobs_over_three_chunks_match_transformers_cached_or_not(running, theirs):
+def test_prompt_logprobs_over_three_chunks_match_transformers_cached_or_not(running, hf_model):
     tokens = prompt(7, 90)
     for _ in range(2):
         params = SamplingParams(temperature=0, max_tokens=3, logprobs=2, prompt_logprobs=3)
         _, output = running.generate([prompt(8, 5), tokens], [SamplingParams(), params])
         new = tokens_of(output)
-        expected = theirs(torch.tensor([tokens + new])).logits[0].log_softmax(-1)
+        expected = hf_model(torch.tensor([tokens + new])).logits[0].log_softmax(-1)
         assert output.prompt_logprobs[0] is None
         assert_scores(output.prompt_logprobs[1:], tokens[1:], expected[:89], 3)
         assert_scores(output.outputs[0].logprobs, new, expected[89:-1], 2)
     assert running.generate([tokens])[0].num_cached_tokens == 80
 
 
-def test_named_prompt_logprobs_from_a_later_start(running, theirs):
+def test_named_prompt_logprobs_from_a_later_start(running, hf_model):
     tokens, ids = prompt(9, 50), np.arange(58).reshape(29, 2)
     ids[3, 1] = -1
     params = SamplingParams(max_tokens=1, prompt_logprob_token_ids=ids, prompt_logprob_start=20)
     (output,) = running.generate([tokens], params)
-    expected = theirs(torch.tensor([tokens])).logits[0, 20:-1].log_softmax(-1).numpy()
+    expected = hf_model(torch.tensor([tokens])).logits[0, 20:-1].log_softmax(-1).numpy()
     expected = np.where(ids < 0, -np.inf, np.take_along_axis(expected, ids, -1))
     np.testing.assert_allclose(output.prompt_token_id_logprobs, expected, atol=1e-3)
 
@@ -171,8 +171,8 @@ def test_named_prompt_logprobs_from_a_later_start(running, theirs):
 @pytest.mark.parametrize(
     "mode", ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 )
-def test_logprobs_modes_and_masked_ids(folder, theirs, mode):
-    expected = theirs(torch.tensor([prompt(0, 9)])).logits[0, -1]
+def test_logprobs_modes_and_masked_ids(folder, hf_model, mode):
+    expected = hf_model(torch.tensor([prompt(0, 9)])).logits[0, -1]
     best = expected.argmax().item()
     expected[best] = -torch.inf
     if mode.startswith("processed"):
@@ -185,11 +185,11 @@ def test_logprobs_modes_and_masked_ids(folder, theirs, mode):
     assert_scores(output.outputs[0].logprobs, tokens_of(output), [expected], 4)
 
 
-def test_beam_search_matches_transformers(running, theirs):
+def test_beam_search_matches_transformers(running, hf_model):
     tokens = prompt(3, 8)
     params = BeamSearchParams(beam_width=3, max_tokens=4)
     (output,) = running.llm.beam_search([{"prompt_token_ids": tokens}], params)
-    expected = theirs.generate(
+    expected = hf_model.generate(
         torch.tensor([tokens]), num_beams=3, num_return_sequences=3, max_new_tokens=4
     )
     assert [sequence.tokens for sequence in output.sequences] == expected.tolist()
@@ -218,7 +218,7 @@ def test_a_thinking_budget_and_a_replayed_trace(folder):
 
 
 class CountUp(LogitsProcessor):
-    """Forces the latest token plus the request's `step`."""
+    """Forces the next token id to be the latest one plus the request's `step`."""
 
     def __init__(self, vllm_config, req_states):
         self.states, self.steps = req_states, {}
@@ -252,14 +252,14 @@ def test_a_custom_torch_processor(checkpoint):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_prompt_embeddings_match_transformers(folder, theirs, backend):
+def test_prompt_embeddings_match_transformers(folder, hf_model, backend):
     embeds = 0.2 * torch.randn(50, 64, generator=torch.Generator().manual_seed(0))
-    expected = theirs.generate(inputs_embeds=embeds[None], max_new_tokens=5)[0].tolist()
+    expected = hf_model.generate(inputs_embeds=embeds[None], max_new_tokens=5)[0].tolist()
     params = SamplingParams(temperature=0, max_tokens=5, repetition_penalty=1.0001)
     with engine(folder, backend, enable_prompt_embeds=True, **OPTIONS) as running:
         (plain,) = running.generate([prompt(0, 9)], params)
         inputs = [{"prompt_token_ids": prompt(0, 9)}, {"prompt_embeds": embeds}]
-        for _ in range(2):  # The second time, it is cached.
+        for _ in range(2):  # The second pass hits the prefix cache.
             outputs = running.llm.generate(inputs, params, use_tqdm=False)
             assert list(map(tokens_of, outputs)) == [tokens_of(plain), expected]
 
@@ -274,7 +274,7 @@ def test_embeddings_stand_in_for_their_tokens(checkpoint, name):
         mixed = {
             "prompt_embeds": embeds * ~torch.tensor(is_token)[:, None],
             "prompt_token_ids": [
-                t if own else 0 for t, own in zip(prompt(0, 40), is_token, strict=True)
+                t if keep else 0 for t, keep in zip(prompt(0, 40), is_token, strict=True)
             ],
             "prompt_is_token_ids": is_token,
         }
@@ -293,12 +293,12 @@ def test_embeddings_are_refused_where_they_cannot_stand_in(checkpoint, name):
 @pytest.mark.parametrize("asynchronous", [True, False])
 def test_drafts_keep_to_a_grammar(folder, running, asynchronous):
     def generate(running):
-        own = [
+        constraints = [
             {"structured_outputs": StructuredOutputsParams(json=SCHEMA)},
             {"structured_outputs": StructuredOutputsParams(regex="[a-f]{9}-[0-9]{9}")},
             {"allowed_token_ids": [100, 101], "min_tokens": 5},
         ]
-        params = [SamplingParams(max_tokens=40, seed=1, **settings) for settings in own]
+        params = [SamplingParams(max_tokens=40, seed=1, **settings) for settings in constraints]
         outputs = running.generate([[5 + row] for row in range(3)], params)
         return [[*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs]
 

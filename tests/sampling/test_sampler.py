@@ -1,4 +1,4 @@
-"""Processed logits against vLLM's own CPU sampler, over several steps of random requests."""
+"""Compares our processed logits with vLLM's CPU sampler, over several steps of random requests."""
 
 from types import SimpleNamespace
 
@@ -33,11 +33,11 @@ CONFIG = SimpleNamespace(
 )
 
 
-def bias_op(logits, slots, positions, *block_tables):
-    """vLLM's one compiled sampling operation, which a build with no device code lacks."""
+def bias_op(logits, slots, positions, *tables):
+    """Replaces vLLM's one compiled sampling operation, which a build with no device code lacks."""
     for row, slot in enumerate(slots.tolist()):
         allowed, ids, biased, bias_ids, bias, min_len, stops, _, stop_ids = (
-            table[slot] for table in block_tables[:9]
+            table[slot] for table in tables[:9]
         )
         if allowed:
             logits[row, ~torch.isin(torch.arange(VOCAB), ids[:allowed])] = -torch.inf
@@ -75,22 +75,25 @@ def test_processed_logits_match_vllm(monkeypatch, seed):
     monkeypatch.setattr(logits_processors.ops, "apply_logit_bias_cpu", bias_op)
     rng = np.random.default_rng(seed)
     states = CPURequestState(ROWS, 64, 64, VOCAB, CPU)
-    ours, theirs = Sampler(CONFIG), CPUSampler(CONFIG, ROWS, VOCAB, CPU, states)
+    sampler, reference = Sampler(CONFIG), CPUSampler(CONFIG, ROWS, VOCAB, CPU, states)
     rows = []
     for name in map(str, range(ROWS)):
-        # Some have output already, as after a preemption.
+        # Some requests have output already, as after a preemption.
         params, tokens = random_params(rng), rng.integers(VOCAB, size=rng.integers(5, 9)).tolist()
-        rows.append(ours.add_request(name, params, tokens, 5))
+        rows.append(sampler.add_request(name, params, tokens, 5))
         states.add_request(name, 5, tokens, 0, 32)
-        theirs.add_request(states.req_id_to_index[name], params)
-    slots = np.array([states.req_id_to_index[row.request_id] for row in rows])
+        reference.add_request(states.req_id_to_index[name], params)
+    slots = np.array([states.req_id_to_index[row.req_id] for row in rows])
     index = torch.tensor(slots)
 
     for _ in range(12):
         logits = rng.standard_normal((ROWS, VOCAB), np.float32)
-        lengths = np.array([len(row.tokens) for row in rows])
-        last, zeros = torch.tensor([row.tokens[-1] for row in rows]), torch.zeros(ROWS, dtype=int)
-        expected = theirs.apply_sampling_params(
+        lengths = np.array([len(row.token_ids) for row in rows])
+        last, zeros = (
+            torch.tensor([row.token_ids[-1] for row in rows]),
+            torch.zeros(ROWS, dtype=int),
+        )
+        expected = reference.apply_sampling_params(
             torch.tensor(logits),
             index,
             index,
@@ -100,7 +103,7 @@ def test_processed_logits_match_vllm(monkeypatch, seed):
             zeros,
             lengths,
         ).numpy()
-        sampled = ours.sample(mx.array(logits), rows, lengths.tolist(), None)
+        sampled = sampler.sample(mx.array(logits), rows, lengths.tolist(), None)
         ids, values = np.array(sampled.logprobs.ids), np.array(sampled.logprobs.values)
         # Beside a forced token the others have no chance, and vLLM's top-p drops them at any p.
         for scores in (values, expected):
@@ -111,6 +114,6 @@ def test_processed_logits_match_vllm(monkeypatch, seed):
         assert (np.sort(ids[:, 1:]) == np.arange(VOCAB)).all()
         assert np.isfinite(values[:, 0]).all()
         for row, slot, token in zip(rows, slots, sampled.sampled_token_ids.tolist(), strict=True):
-            states.all_token_ids[slot, len(row.tokens)] = token
+            states.all_token_ids[slot, len(row.token_ids)] = token
             states.total_len[slot] += 1
-            row.tokens.append(token)
+            row.token_ids.append(token)

@@ -58,7 +58,7 @@ class Engine:
 
         def recording(logits, rows, positions, grammar):
             for row, (own, position) in enumerate(zip(rows, positions, strict=True)):
-                self.logits[own.request_id.partition("-")[0]][position] = (logits, row)
+                self.logits[own.req_id.partition("-")[0]][position] = (logits, row)
             return sample(logits, rows, positions, grammar)
 
         runner.execute = lambda step: self.steps.append(step) or execute(step)
