@@ -1,4 +1,4 @@
-"""The real SDKs against one `vllm serve`, with no flags but its address."""
+"""Runs the OpenAI and Anthropic SDKs against one `vllm serve` with no flags but its address."""
 
 import json
 import re
@@ -21,7 +21,7 @@ streamed_and_not = pytest.mark.parametrize("stream", [False, True])
 QUESTION = {"role": "user", "content": "How is the weather in Paris?"}
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 FUNCTION = {"name": "weather", "parameters": SCHEMA}
-MID_CALL = 7  # tokens, which end inside the arguments
+MID_CALL = 7  # A reply of this many tokens ends inside the arguments of its tool call.
 
 
 @pytest.fixture(scope="module")

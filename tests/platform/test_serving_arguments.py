@@ -1,4 +1,4 @@
-"""The defaults of `vllm serve`, at the parser. No socket is opened."""
+"""Tests the defaults of `vllm serve` by parsing command lines. No socket is opened."""
 
 import subprocess
 import sys
@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 from vllm.renderers.hf import _detect_content_format
 
+from metal_plugin.models.families import chat_formats
 from metal_plugin.platform.serving.chat import Chat
-from metal_plugin.platform.serving.families import reasoning_parser, tool_call_parser
+from metal_plugin.platform.serving.detection import detect_reasoning_parser, detect_tool_call_parser
 from tests.support import agent, tiny
 from tests.support.arguments import serve_arguments
 from tests.support.server import environment
@@ -66,7 +67,7 @@ def test_an_open_host_with_no_key_is_warned_of(serve, monkeypatch, flags, key, w
         ("--no-enable-auto-tool-choice", (None, False, "qwen3")),
         ("--reasoning-parser none", ("hermes", True, "")),
         ("--structured-outputs-config.reasoning_parser deepseek_r1", ("hermes", True, "")),
-        ("--tool-call-parser hf", ("hf", True, "")),  # which combines with no other
+        ("--tool-call-parser hf", ("hf", True, "")),  # It combines with no reasoning parser.
         ("--skip-tokenizer-init", (None, False, "")),
     ],
 )
@@ -129,18 +130,18 @@ def test_a_template_that_thinks_only_when_asked_tells_the_parser(serve):
 def test_parsers_follow_the_markup(tmp_path, markup, tools, reasoning):
     template = f"{LOOP}{{# {markup} #}}"
     chat = Chat(agent.save_tokenizer(tmp_path, template), "hf", template)
-    assert (tool_call_parser(chat), reasoning_parser(chat)) == (tools, reasoning)
+    assert (detect_tool_call_parser(chat), detect_reasoning_parser(chat)) == (tools, reasoning)
 
 
 def test_every_parser_that_can_be_chosen_exists():
     from vllm.reasoning import ReasoningParserManager
     from vllm.tool_parsers import ToolParserManager
 
-    from metal_plugin.platform.serving.families import _REASONING, _RENDERERS, _TOOLS
-
-    tools, reasoning = zip(*_RENDERERS.values(), strict=True)
-    assert {*tools, *(row[0] for row in _TOOLS)} <= {*ToolParserManager.list_registered()}
-    reasoning = {*reasoning, *(row[0] for row in _REASONING)}
+    tools, reasoning = map(set, zip(*chat_formats.PARSERS_BY_RENDERER.values(), strict=True))
+    tools |= {rule.name for rule in chat_formats.TOOL_CALL_RULES}
+    assert tools <= {*ToolParserManager.list_registered()}
+    reasoning |= {rule.name for rule in chat_formats.REASONING_RULES}
+    reasoning.add(chat_formats.ALWAYS_THINKING_PARSER)
     assert reasoning <= {*ReasoningParserManager.list_registered()}
 
 

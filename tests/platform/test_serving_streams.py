@@ -1,4 +1,4 @@
-"""The middleware around scripted streams, for what a real server cannot be made to do on cue."""
+"""Tests the middleware on scripted streams, for cases that a real server cannot produce on cue."""
 
 import asyncio
 from argparse import Namespace
@@ -16,7 +16,10 @@ FAILURE = 'data: {"error": {"code": 500}}\n\n'
 
 
 def play(*script, interval=0):
-    """A string is sent, a number is slept, and an exception is raised."""
+    """Return the response to a stream that follows `script`.
+
+    A string in it is sent, a number is that many seconds of sleep, and an exception is raised.
+    """
 
     async def body():
         for step in script:

@@ -1,9 +1,12 @@
-"""Hooks into the server's argument parser. Flags and `--config` files override all of it."""
+"""Sets the plugin's defaults in the argument parser of `vllm serve`.
+
+A flag on the command line or in a `--config` file overrides any of them.
+"""
 
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 from vllm.logger import configure_logging_from_args
@@ -12,33 +15,44 @@ from metal_plugin.log import logger
 from metal_plugin.platform.process import interrupt_start_up
 from metal_plugin.platform.serving.network import LOOPBACK, report_host
 
-_SWITCHED_ON = {"enable-prompt-tokens-details", "enable-auto-tool-choice"}
+# Boolean flags that are off by default in vLLM, and that the plugin turns on.
+_ON_BY_DEFAULT = {"enable-prompt-tokens-details", "enable-auto-tool-choice"}
 
 
 def configure_parser(parser: ArgumentParser) -> None:
-    # vLLM also calls this for commands with no HTTP server, and snapshots allow no middleware.
+    """Set the server's fixed defaults, and make the parser fill in the model's after it parses."""
+    # vLLM also calls this for commands that have no HTTP server, and for snapshots, which allow
+    # no middleware. Both are left alone.
     if parser.get_default("middleware") is None or "snapshot" in parser.prog.split():
         return
     parser.set_defaults(
         host=LOOPBACK,
         enable_prompt_tokens_details=True,
         sse_keep_alive_interval=10,
+        # The user's --middleware appends to this list.
         middleware=[
             "metal_plugin.platform.serving.streams.Streams",
             "metal_plugin.platform.serving.vitals.Vitals",
-        ],  # --middleware appends
-        # vLLM's own defaults for these two look the same as turning them off.
+        ],
+        # With vLLM's defaults for these two, a flag that was left out could not be told from
+        # one that the user turned off. None marks a flag that was left out.
         enable_auto_tool_choice=None,
         reasoning_parser=None,
     )
-    parse = parser.parse_known_args
+    original_parse = parser.parse_known_args
 
-    def parse_known_args(args: Any = None, namespace: Any = None) -> tuple[Namespace, list[str]]:
+    def parse_known_args(
+        args: Sequence[str] | None = None, namespace: Namespace | None = None
+    ) -> tuple[Namespace, list[str]]:
         is_serve = parser.prog.endswith(" serve")
-        parsed, unknown = parse([*_switched_off(), *args] if is_serve else args, namespace)
-        # vLLM parses an empty command line with a parser of its own, to learn the defaults.
+        if is_serve:
+            assert args is not None  # argparse always hands a subcommand its arguments.
+            args = [*_flags_disabled_in_config(), *args]
+        parsed, unknown = original_parse(args, namespace)
+        # vLLM also parses an empty command line with a second parser, only to learn the
+        # defaults. No model is inspected for that.
         if not unknown and (is_serve or args != []):
-            _complete(parsed)
+            _finish_arguments(parsed)
         parsed.enable_auto_tool_choice = bool(parsed.enable_auto_tool_choice)
         parsed.reasoning_parser = parsed.reasoning_parser or ""
         return parsed, unknown
@@ -46,25 +60,31 @@ def configure_parser(parser: ArgumentParser) -> None:
     parser.parse_known_args = parse_known_args  # type: ignore[assignment]
 
 
-def _switched_off() -> list[str]:
-    """`vllm serve` drops a config file's `false` values, and `--config`, before we see them."""
+def _flags_disabled_in_config() -> list[str]:
+    """Return `--no-FLAG` for each flag that we turn on and the `--config` file sets to false.
+
+    `vllm serve` drops a config file's false values, and `--config` itself, before our parser
+    sees the arguments. So the file is found through `sys.argv` and read again.
+    """
     if sys.argv[1:2] != ["serve"] or "--config" not in sys.argv:
         return []
     config = yaml.safe_load(Path(sys.argv[sys.argv.index("--config") + 1]).read_text())
     off = {key.replace("_", "-") for key, value in config.items() if value is False}
-    return [f"--no-{key}" for key in off & _SWITCHED_ON]
+    return [f"--no-{key}" for key in off & _ON_BY_DEFAULT]
 
 
-def _complete(args: Namespace) -> None:
+def _finish_arguments(args: Namespace) -> None:
+    """Fill in the defaults that depend on the model or on other flags, and log the choices."""
     from metal_plugin.platform.serving.chat import load_chat
     from metal_plugin.platform.serving.parsers import choose_parsers
     from metal_plugin.platform.serving.reminders import keep_reminders_in_place
 
-    configure_logging_from_args(args)  # vLLM does so only after parsing
+    configure_logging_from_args(args)  # vLLM would do this later, and the lines below log.
     interrupt_start_up()
     report_host(args)
     if args.data_parallel_size > 1 and args.api_server_count is None and not args.headless:
-        args.api_server_count = 1  # vLLM would start one for each replica, out of the same memory.
+        # vLLM would start an API server for each replica, each taking memory from the models.
+        args.api_server_count = 1
     logger.info(
         "Cached tokens in `usage`: %s (--no-enable-prompt-tokens-details turns them off). "
         "Keep-alives on idle streams: %s (--sse-keep-alive-interval).",

@@ -1,4 +1,4 @@
-"""Says who can reach the server."""
+"""Tells the user who can reach the server."""
 
 from argparse import Namespace
 from ipaddress import ip_address
@@ -11,6 +11,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def report_host(args: Namespace) -> None:
+    """Log that the server is local only, or warn if it is open to the network with no API key."""
     if args.uds or args.headless:
         return
     if is_loopback(args.host):
@@ -28,6 +29,7 @@ def report_host(args: Namespace) -> None:
 
 
 def is_loopback(host: str | None) -> bool:
+    """Return whether `host` is "localhost" or a loopback address. No name is resolved."""
     try:
         return ip_address(host or "").is_loopback
     except ValueError:

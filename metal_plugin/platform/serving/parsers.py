@@ -1,4 +1,4 @@
-"""Fills in the parser flags that the user left out."""
+"""Fills in `--tool-call-parser` and `--reasoning-parser` when the user leaves them out."""
 
 from argparse import Namespace
 
@@ -7,24 +7,26 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
 from metal_plugin.log import logger
-from metal_plugin.platform.serving import families
+from metal_plugin.models.families.chat_formats import parser_options
 from metal_plugin.platform.serving.chat import Chat
+from metal_plugin.platform.serving.detection import detect_reasoning_parser, detect_tool_call_parser
 
 
 def choose_parsers(args: Namespace, chat: Chat) -> None:
+    """Set in `args` each parser that the user left out and that the chat format calls for."""
     reasoning = args.reasoning_parser
-    if reasoning is None:  # It has two more spellings.
+    if reasoning is None:  # The user can also name the reasoning parser inside two other flags.
         configs = (args.structured_outputs_config, args.reasoning_config)
         reasoning = next((c.reasoning_parser for c in configs if c and c.reasoning_parser), None)
 
     if args.tool_call_parser is None and args.enable_auto_tool_choice is not False:
-        name = families.tool_call_parser(chat)
+        name = detect_tool_call_parser(chat)
         if name is None:
             logger.info(
                 "The chat template has no known tool-call format, so requests with tools are "
                 "refused. If the model has one, name it with --tool-call-parser."
             )
-        elif _fits(chat, name, reasoning):
+        elif _vllm_accepts(chat, name, reasoning):
             args.tool_call_parser = name
             logger.info(
                 "Chose --tool-call-parser %s for this model's chat format. Pass another, or "
@@ -33,10 +35,10 @@ def choose_parsers(args: Namespace, chat: Chat) -> None:
             )
 
     if reasoning is None:
-        name = families.reasoning_parser(chat)
+        name = detect_reasoning_parser(chat)
         if name is None:
             logger.info("The chat template has no known reasoning format (--reasoning-parser).")
-        elif _fits(chat, args.tool_call_parser, name):
+        elif _vllm_accepts(chat, args.tool_call_parser, name):
             args.reasoning_parser = name
             logger.info(
                 "Chose --reasoning-parser %s for this model's chat format. Pass another, or none.",
@@ -45,17 +47,21 @@ def choose_parsers(args: Namespace, chat: Chat) -> None:
             _declare_thinking_off(args, chat)
 
 
-def _fits(chat: Chat, tools: str | None, reasoning: str | None) -> bool:
-    """vLLM would not start with a parser that lacks its tokens or clashes with the other one."""
+def _vllm_accepts(chat: Chat, tools: str | None, reasoning: str | None) -> bool:
+    """Return whether vLLM accepts this tool-call parser and this reasoning parser together.
+
+    vLLM would refuse to start if the tokenizer lacks a parser's tokens, or if the two parsers
+    clash. A guess of ours must not cause that, so it is tried here first.
+    """
     try:
         ParserManager.get_parser(
-            # A user's parser plugin is not loaded yet.
+            # A parser from the user's plugin is not registered yet, so it cannot be tried.
             tools if tools in ToolParserManager.list_registered() else None,
             reasoning if reasoning in ReasoningParserManager.list_registered() else None,
             enable_auto_tools=True,
             model_name=chat.tokenizer.name_or_path,
-            is_harmony=chat.renderer == "harmony",
             tokenizer=chat.tokenizer,
+            **parser_options(chat.renderer),
         )
     except Exception as error:  # Each parser has its own way to fail.
         logger.warning(
@@ -68,14 +74,18 @@ def _fits(chat: Chat, tools: str | None, reasoning: str | None) -> bool:
 
 
 def _declare_thinking_off(args: Namespace, chat: Chat) -> None:
-    """Parsers assume that thinking is on, and would take a whole reply for reasoning."""
-    given = args.default_chat_template_kwargs or {}
+    """Set `enable_thinking` to false by default if the template thinks only when asked to.
+
+    vLLM's reasoning parsers assume that thinking is on unless the template's arguments say
+    otherwise, and would take such a model's whole reply for reasoning.
+    """
+    user_kwargs = args.default_chat_template_kwargs or {}
     default, off, on = (
         chat.render(chat.template, ("user", "Hi"), **options)
         for options in ({}, {"enable_thinking": False}, {"enable_thinking": True})
     )
-    if default == off != on and not given.keys() & {"enable_thinking", "thinking"}:
-        args.default_chat_template_kwargs = given | {"enable_thinking": False}
+    if default == off != on and not user_kwargs.keys() & {"enable_thinking", "thinking"}:
+        args.default_chat_template_kwargs = user_kwargs | {"enable_thinking": False}
         logger.info(
             "This template thinks only when asked, so --default-chat-template-kwargs now has "
             "enable_thinking=false for the parser. Set it to true there, or in a request."

@@ -1,4 +1,9 @@
-"""ASGI middleware: a refused stream gets its real HTTP status, and an idle one keep-alives."""
+"""ASGI middleware that gives a refused stream its HTTP status, and an idle one keep-alives.
+
+vLLM starts a stream with status 200 before the engine has validated the request, and reports a
+refusal as the first event. Clients look at the status, so the start of the response is held back
+until that first event shows whether the request was accepted.
+"""
 
 import asyncio
 from time import monotonic
@@ -8,10 +13,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from metal_plugin.platform.serving import events
 
-HOLD_SECONDS = 2.0  # the longest that the response head waits for a first event
+HOLD_SECONDS = 2.0  # The status and the headers wait at most this long for the first event.
 
 
 class Streams:
+    """The middleware. Responses that are not event streams pass through unchanged."""
+
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
@@ -32,18 +39,21 @@ class Streams:
 
 
 class _Response:
+    """Wraps the ASGI `send` of one HTTP response. An `interval` of 0 turns keep-alives off."""
+
     def __init__(self, send: Send, path: str, interval: float) -> None:
         self._send, self._path, self._interval = send, path, interval
-        self.timer: asyncio.Task[None] | None = None  # Only an event stream has one.
+        self.timer: asyncio.Task[None] | None = None  # It stays None unless this is a stream.
         self._lock = asyncio.Lock()
+        # The messages that are held back: the start of the response, and then any preamble.
         self._held: list[Message] = []
         self._last_event, self._last_time = b"", monotonic()
         self._ended = False
 
     async def send(self, message: Message) -> None:
         if self.timer is None:
-            kind = Headers(raw=list(message.get("headers", ()))).get("content-type", "")
-            if not kind.startswith("text/event-stream"):
+            content_type = Headers(raw=list(message.get("headers", ()))).get("content-type", "")
+            if not content_type.startswith("text/event-stream"):
                 return await self._send(message)
             self._held = [message]
             self.timer = asyncio.create_task(self._keep_alive())
@@ -53,21 +63,25 @@ class _Response:
             if self._held and events.is_preamble(event):
                 self._held.append(message)
             elif self._held and (refusal := events.refusal_in(event)):
-                await self._refuse(*refusal)
+                await self._refuse(refusal)
             elif not self._ended:
                 await self._release()
                 await self._forward(message)
 
     async def finish(self, refusal: events.Refusal | None) -> bool:
-        """Whether the refusal came in time to be the response."""
+        """End the response, and return whether `refusal` was sent in place of the stream.
+
+        A refusal can be sent only while the start of the response is still held back.
+        """
         async with self._lock:
             if self._held and refusal:
-                await self._refuse(*refusal)
+                await self._refuse(refusal)
                 return True
             await self._release()
             return False
 
     async def _keep_alive(self) -> None:
+        """Stop holding the response back after a while, and then fill each idle interval."""
         await asyncio.sleep(min(HOLD_SECONDS, self._interval or HOLD_SECONDS))
         async with self._lock:
             await self._release()
@@ -75,9 +89,12 @@ class _Response:
             await asyncio.sleep(self._last_time + self._interval - monotonic())
             async with self._lock:
                 if not self._ended and monotonic() >= self._last_time + self._interval:
-                    await self._forward(_body(events.keep_alive(self._path, self._last_event)))
+                    await self._forward(
+                        _body_message(events.keep_alive(self._path, self._last_event))
+                    )
 
     async def _release(self) -> None:
+        """Send the messages that were held back."""
         while self._held:
             await self._forward(self._held.pop(0))
 
@@ -88,14 +105,15 @@ class _Response:
         await self._send(message)
         self._last_time = monotonic()
 
-    async def _refuse(self, status: int, body: bytes) -> None:
-        head, self._held = {**self._held[0], "status": status}, []
-        MutableHeaders(scope=head).update(
-            {"content-type": "application/json", "content-length": str(len(body))}
+    async def _refuse(self, refusal: events.Refusal) -> None:
+        """Send a JSON error in place of the stream, with the stream's other headers."""
+        start, self._held = {**self._held[0], "status": refusal.status}, []
+        MutableHeaders(scope=start).update(
+            {"content-type": "application/json", "content-length": str(len(refusal.body))}
         )
-        await self._forward(head)
-        await self._forward(_body(body, more=False))
+        await self._forward(start)
+        await self._forward(_body_message(refusal.body, more=False))
 
 
-def _body(data: bytes, more: bool = True) -> Message:
+def _body_message(data: bytes, more: bool = True) -> Message:
     return {"type": "http.response.body", "body": data, "more_body": more}

@@ -1,26 +1,34 @@
-"""ASGI middleware: MLX's memory on /metrics, and a server that ends when its engine does."""
+"""ASGI middleware that puts MLX's memory on /metrics, and ends the server with its engine."""
 
 import asyncio
 import atexit
 import contextlib
 import functools
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from prometheus_client import Gauge
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.v1.engine.exceptions import EngineDeadError
 
-_WAIT_SECONDS = 1  # The engine answers between steps. Past this, the last figures stand.
+if TYPE_CHECKING:
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+# The engine reports its memory only between steps. If that takes longer than this, /metrics
+# answers with the previous values.
+_WAIT_SECONDS = 1
 
 
 @functools.cache
 def _gauge() -> Gauge:
+    """Return the memory gauge. It is made once, since Prometheus refuses a name twice."""
     text = "MLX's memory: active, cached, peak or wired"
     return Gauge("metal_memory_bytes", text, ["kind", "rank"])
 
 
 class Vitals:
+    """Refreshes the memory gauge on each request for /metrics, and watches over shutdown."""
+
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
         self._reading: asyncio.Task[None] | None = None
@@ -33,9 +41,10 @@ class Vitals:
             message = await receive()
             if server is not None:
                 # vLLM stops the engine first, so a stream that is still open would never end.
+                # The server therefore waits only a second for open connections.
                 server.config.timeout_graceful_shutdown = 1
-            if message["type"] == "lifespan.shutdown" and _died(engine):
-                # vLLM would exit with 0, and a supervisor would leave the server down.
+            if message["type"] == "lifespan.shutdown" and _has_crashed(engine):
+                # vLLM would exit with status 0, and a supervisor would not restart the server.
                 atexit.register(os._exit, 1)
             return message
 
@@ -48,16 +57,19 @@ class Vitals:
         try:
             await self.app(scope, receive, send)
         except asyncio.CancelledError:
+            # Shutdown cancels the requests that are still open, which needs no traceback.
             if server is None or not server.should_exit:
                 raise
 
 
-async def _read_memory(engine: Any) -> None:
+async def _read_memory(engine: "AsyncLLM") -> None:
+    """Ask every worker for its memory statistics, and set the gauge to them."""
     with contextlib.suppress(EngineDeadError):
         for rank, stats in enumerate(await engine.collective_rpc("memory_stats")):
             for kind, size in stats.items():
                 _gauge().labels(kind, rank).set(size)
 
 
-def _died(engine: Any) -> bool:
+def _has_crashed(engine: "AsyncLLM | None") -> bool:
+    """Return whether the engine failed, as opposed to being asked to stop."""
     return engine is not None and engine.errored and not engine.engine_core.resources.stop_requested

@@ -1,0 +1,1 @@
+"""What the plugin knows about particular families of models."""
