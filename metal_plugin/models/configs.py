@@ -1,20 +1,26 @@
-"""Puts what transformers 5 saves in `config.json` where mlx-lm's models look for it."""
+"""Translates a `config.json` that transformers 5 saved into the keys that mlx-lm's models read."""
 
 from typing import Any
 
-Config = dict[str, Any]
+Config = dict[str, Any]  # The parsed JSON, whose keys differ from one model to the next.
+# A multimodal model may read these from the top level or from `text_config`, so both get them.
 _AT_BOTH_LEVELS = ("vocab_size", "tie_word_embeddings")
 
 
 def as_mlx_reads(config: Config) -> Config:
-    if isinstance(text := config.get("text_config"), dict):
-        shared = {key: own[key] for own in (config, text) for key in _AT_BOTH_LEVELS if key in own}
-        config = shared | config | {"text_config": as_mlx_reads(shared | text)}
-    return config | _rope(config) | _gemma4_heads(config) | _qwen_experts(config)
+    """Return a copy of `config`, and of its `text_config`, with the keys that mlx-lm expects."""
+    if isinstance(text_config := config.get("text_config"), dict):
+        levels = (config, text_config)
+        shared = {key: level[key] for level in levels for key in _AT_BOTH_LEVELS if key in level}
+        config = shared | config | {"text_config": as_mlx_reads(shared | text_config)}
+    return config | _rope_keys(config) | _gemma4_head_keys(config) | _qwen_expert_keys(config)
 
 
-def _rope(config: Config) -> Config:
-    """Most of mlx-lm's models would ignore `rope_parameters`."""
+def _rope_keys(config: Config) -> Config:
+    """Return the older RoPE keys that `rope_parameters` replaced, which mlx-lm mostly ignores.
+
+    Parameters that are nested by layer type have no older form, and are left as they are.
+    """
     rope = config.get("rope_parameters")
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
         return {}
@@ -24,7 +30,8 @@ def _rope(config: Config) -> Config:
     return legacy
 
 
-def _qwen_experts(config: Config) -> Config:
+def _qwen_expert_keys(config: Config) -> Config:
+    """Return the keys that mlx-lm reads for a Qwen3 MoE saved with `num_local_experts`."""
     if not str(config.get("model_type")).startswith("qwen3") or "num_local_experts" not in config:
         return {}
     return {
@@ -33,10 +40,14 @@ def _qwen_experts(config: Config) -> Config:
     }
 
 
-def _gemma4_heads(config: Config) -> Config:
-    """Its full-attention layers all differ from the sliding ones in the same way."""
+def _gemma4_head_keys(config: Config) -> Config:
+    """Return the head size and KV head count of Gemma 4's full-attention layers, as mlx-lm's keys.
+
+    transformers 5 lists them layer by layer in `per_layer_config`. Every full-attention layer
+    differs from the sliding layers in the same way, so the first entry stands for all of them.
+    """
     if not str(config.get("model_type")).startswith("gemma4"):
         return {}
-    own: Config = next(iter((config.get("per_layer_config") or {}).values()), {})
-    names = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
-    return {names[key]: value for key, value in own.items() if key in names}
+    overrides: Config = next(iter((config.get("per_layer_config") or {}).values()), {})
+    mlx_keys = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
+    return {mlx_keys[key]: value for key, value in overrides.items() if key in mlx_keys}

@@ -1,4 +1,8 @@
-"""AWQ. mlx-lm converts it only after `sanitize`, too late for a model with experts."""
+"""Converts AWQ checkpoints to MLX's affine layout.
+
+mlx-lm can convert them too, but only after a model's `sanitize`. That is too late for a model
+with experts, whose `sanitize` stacks the experts' tensors by their MLX names.
+"""
 
 from functools import partial
 from typing import Any
@@ -7,24 +11,31 @@ import mlx.core as mx
 from mlx_lm.utils import _transform_awq_weights
 
 from metal_plugin.hooks import Conversion, Weights, hookimpl
-from metal_plugin.models.formats.common import affine, by_layer, check_groups, declared, refuse
+from metal_plugin.models.formats.common import (
+    affine_layer,
+    check_bits_and_group_size,
+    layer_conversion,
+    quantization_config,
+    refuse,
+)
 
 
 @hookimpl
 def metal_checkpoint_format(config: dict[str, Any]) -> Conversion | None:
-    settings = declared(config)
-    if settings.get("quant_method") != "awq":
+    quant_config = quantization_config(config)
+    if quant_config.get("quant_method") != "awq":
         return None
-    bits, group = settings.get("bits", 4), settings.get("group_size", 128)
-    layout = (settings.get("version") or "gemm").lower()
+    bits, group_size = quant_config.get("bits", 4), quant_config.get("group_size", 128)
+    layout = (quant_config.get("version") or "gemm").lower()
     if (bits, layout) != (4, "gemm"):
         refuse(f"AWQ at {bits} bits in the {layout} layout, only 4-bit gemm")
-    check_groups("AWQ", bits, group)
-    return by_layer(("qweight",), partial(_convert, group))
+    check_bits_and_group_size("AWQ", bits, group_size)
+    return layer_conversion(("qweight",), partial(_convert, group_size))
 
 
-def _convert(group: int, layer: Weights) -> Weights:
+def _convert(group_size: int, layer: Weights) -> Weights:
+    """Repack one layer with mlx-lm's converter, which computes the biases in the scales' type."""
     layer["scales"] = layer["scales"].astype(mx.float32)
     parts, _ = _transform_awq_weights({f".{name}": layer[name] for name in layer}, {})
     layer = {name.removeprefix("."): tensor for name, tensor in parts.items()}
-    return layer | affine(layer["weight"], layer["scales"], layer["biases"], 4, group)
+    return layer | affine_layer(layer["weight"], layer["scales"], layer["biases"], 4, group_size)
