@@ -1,4 +1,4 @@
-"""`metal-plugin bench`, through the real engine on tiny models."""
+"""Tests `metal-plugin bench`, through the real engine on tiny models."""
 
 import json
 import threading
@@ -13,7 +13,7 @@ from mlx_lm.generate import BatchGenerator
 
 from metal_plugin.bench import rounds, sides
 from metal_plugin.bench.attention import time_attention
-from metal_plugin.bench.figures import Reply, figures_of
+from metal_plugin.bench.figures import Arrival, Reply, compute_figures
 from metal_plugin.bench.servers import find_server
 from metal_plugin.bench.workloads import Workload
 from metal_plugin.cache.layers import AttentionLayer
@@ -27,7 +27,10 @@ FLOAT32 = ["--dtype", "float32"]
 
 @contextmanager
 def mock_server(models=("mock",), longest=100):
-    """Sends two tokens a chunk, and refuses long prompts. Gives its URL and the requests."""
+    """Run a server that sends two tokens in each chunk, and refuses prompts over `longest`.
+
+    This yields the server's URL, and a list that collects the bodies of its requests.
+    """
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -68,7 +71,7 @@ def command(*arguments):
 
 
 def spy(monkeypatch, owner, name):
-    """The arguments and the result of each call."""
+    """Wrap `owner.name`, and return a list that collects the arguments and result of each call."""
     calls, original = [], getattr(owner, name)
 
     def recorded(*args, **kwargs):
@@ -100,11 +103,11 @@ def test_the_command_runs_every_workload_on_every_side(checkpoint, tmp_path, cap
     tokens = {"single": 4, "batch": 12, "mixed": 32, "long": 4, "agent": 16, "sampled": 4}
     for name, count in tokens.items():
         assert workloads[name]["matching"] == (None if name == "sampled" else 1)
-        ours, theirs = (workloads[name]["sides"][side] for side in ("metal-plugin", "mlx-lm"))
-        pairs = list(zip(ours["rounds"], theirs["rounds"], strict=True))
+        plugin, mlx_lm = (workloads[name]["sides"][side] for side in ("metal-plugin", "mlx-lm"))
+        pairs = list(zip(plugin["rounds"], mlx_lm["rounds"], strict=True))
         assert [(a["output_tokens"], b["output_tokens"]) for a, b in pairs] == [(count, count)] * 2
         ratios = [a["tokens_per_s"] / b["tokens_per_s"] for a, b in pairs]
-        assert theirs["our_speedup"]["tokens_per_s"]["min"] == min(ratios)
+        assert mlx_lm["our_speedup"]["tokens_per_s"]["min"] == min(ratios)
     assert workloads["long"]["prompts"] == [196] and "clipped" in workloads["long"]["description"]
 
     assert [type(args[0]) for args, _ in runs[:4]] == [sides.Ours, *[sides.MlxLm] * 2, sides.Ours]
@@ -147,16 +150,16 @@ def test_a_given_pool_is_charged_to_us_alone_and_a_mismatch_shows(checkpoint, mo
     monkeypatch.setattr(sides, "make_sampler", lambda *_: lambda scores: scores.argmin(-1))
     flags, limits = [*FLOAT32, "--kv-cache-memory-bytes", str(2**26)], sides.mlx_limits()
     results = rounds.run_bench(str(checkpoint("llama")), [Workload("one", (8,), 2)], 1, flags)
-    ours, theirs = results["workloads"]["one"]["sides"].values()
-    assert theirs["peak_gib"]["max"] < 2**-6 < 2**-4 < ours["peak_gib"]["min"] < 2**-3
+    plugin, mlx_lm = results["workloads"]["one"]["sides"].values()
+    assert mlx_lm["peak_gib"]["max"] < 2**-6 < 2**-4 < plugin["peak_gib"]["min"] < 2**-3
     assert results["workloads"]["one"]["matching"] == 0
     assert sides.mlx_limits() == limits
 
 
 def test_figures_count_tokens_and_not_steps():
-    early = Reply(0, [(1, 1), (2, 1), (4, 4), (4.1, 1)])
-    late = Reply(0, [(2, 1), (4, 4), (4.1, 1)])
-    assert figures_of([[early, late]]) == {
+    early = Reply(0, [Arrival(1, 1), Arrival(2, 1), Arrival(4, 4), Arrival(4.1, 1)])
+    late = Reply(0, [Arrival(2, 1), Arrival(4, 4), Arrival(4.1, 1)])
+    assert compute_figures([[early, late]]) == {
         "output_tokens": 13,
         "tokens_per_s": 13 / 4.1,
         "decode_tokens_per_s": 8 / 2,
@@ -164,7 +167,7 @@ def test_figures_count_tokens_and_not_steps():
         "itl_ms": 500,
         "tokens_per_pass": 13 / 7,
     }
-    assert "itl_ms" not in figures_of([[Reply(0, [(1, 4)])]])
+    assert "itl_ms" not in compute_figures([[Reply(0, [Arrival(1, 4)])]])
 
 
 @pytest.mark.parametrize(

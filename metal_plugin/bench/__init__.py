@@ -1,1 +1,4 @@
-"""Our speed beside mlx-lm's and other servers'. `rounds.run_bench` is the entry."""
+"""The benchmark, which times the plugin against mlx-lm and other servers.
+
+Its entry point is `rounds.run_bench`.
+"""

@@ -1,4 +1,4 @@
-"""Starts vLLM's engine in this process, no larger than the workloads need."""
+"""Starts vLLM's engine in this process, with no more context or cache than the workloads need."""
 
 from collections.abc import Sequence
 from typing import NoReturn
@@ -13,11 +13,14 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from metal_plugin.bench.workloads import Workload
 from metal_plugin.cache.specs import cache_groups
 
-# In each cache group. With fewer for the pool, the memory plan would shorten its steps.
+# Each KV cache group gets this many extra blocks for each stream, and for the pool as a whole.
+# With fewer spare blocks in the pool, the memory plan would lower the tokens in a step.
 _SPARE_STREAM_BLOCKS, _SPARE_POOL_BLOCKS = 2, 4
 
 
 class _Parser(FlexibleArgumentParser):
+    """Raises ValueError on a bad flag, where argparse would print its usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(
             f"{message}. After MODEL come the flags of `metal-plugin bench --help`, and the "
@@ -25,9 +28,10 @@ class _Parser(FlexibleArgumentParser):
         )
 
 
-def parse_flags(model: str, flags: Sequence[str], streams: int) -> EngineArgs:
+def parse_flags(model: str, flags: Sequence[str], num_streams: int) -> EngineArgs:
+    """Parse the user's engine flags. By default, `max_num_seqs` is `num_streams`."""
     parser = EngineArgs.add_cli_args(_Parser(allow_abbrev=False))
-    parser.set_defaults(model=model, max_num_seqs=streams, skip_tokenizer_init=True)
+    parser.set_defaults(model=model, max_num_seqs=num_streams, skip_tokenizer_init=True)
     parsed = parser.parse_args(list(flags))
     if parsed.model != model:
         parser.error("--model names a second model")
@@ -37,33 +41,41 @@ def parse_flags(model: str, flags: Sequence[str], streams: int) -> EngineArgs:
 
 
 def fit_context(
-    arguments: EngineArgs, config: VllmConfig, workloads: Sequence[Workload]
+    engine_args: EngineArgs, config: VllmConfig, workloads: Sequence[Workload]
 ) -> list[Workload]:
-    """Clips the workloads to the model's context, and by default the context to them."""
-    model = config.model_config
-    clipped = [workload.clipped(model.max_model_len) for workload in workloads]
-    if arguments.max_model_len is None:
+    """Return the workloads with their prompts clipped to fit the model's context.
+
+    Unless the user passed `--max-model-len`, this also lowers `max_model_len` in `config` to the
+    length of the longest conversation.
+    """
+    model_config = config.model_config
+    clipped = [workload.clipped(model_config.max_model_len) for workload in workloads]
+    if engine_args.max_model_len is None:
         longest = max(max(workload.prompts) + workload.growth for workload in clipped)
-        model.max_model_len = model.original_max_model_len = longest
+        model_config.max_model_len = model_config.original_max_model_len = longest
     return clipped
 
 
 def start_engine(config: VllmConfig, workloads: Sequence[Workload]) -> LLMEngine:
-    cache, model = config.cache_config, config.model_config
+    """Start the engine. Unless a flag sizes the KV cache, it just fits the largest workload."""
+    cache_config, model_config = config.cache_config, config.model_config
 
     def num_blocks(workload: Workload, block_size: int) -> int:
-        lengths = [prompt + workload.growth for prompt in workload.prompts]
-        if model.original_max_model_len > 0:  # vLLM wants room for one whole context.
-            lengths[lengths.index(max(lengths))] = model.max_model_len
-        return _SPARE_POOL_BLOCKS + sum(-(-n // block_size) + _SPARE_STREAM_BLOCKS for n in lengths)
+        """Return how many blocks the workload needs in one KV cache group."""
+        seq_lens = [prompt_len + workload.growth for prompt_len in workload.prompts]
+        if model_config.original_max_model_len > 0:
+            # vLLM refuses to start unless the cache can hold one sequence of `max_model_len`.
+            seq_lens[seq_lens.index(max(seq_lens))] = model_config.max_model_len
+        per_stream = (-(-seq_len // block_size) + _SPARE_STREAM_BLOCKS for seq_len in seq_lens)
+        return _SPARE_POOL_BLOCKS + sum(per_stream)
 
     class Executor(UniProcExecutor):
         def determine_available_memory(self) -> list[int]:
-            """The first call at which the model's layers, and so its blocks, are known."""
-            given = (cache.kv_cache_memory_bytes, cache.gpu_memory_utilization)
-            if given == (None, None) and cache.num_gpu_blocks_override is None:
+            """Set the number of blocks. No earlier call knows the model's KV cache groups."""
+            size_flags = (cache_config.kv_cache_memory_bytes, cache_config.gpu_memory_utilization)
+            if size_flags == (None, None) and cache_config.num_gpu_blocks_override is None:
                 groups = cache_groups(self.driver_worker.worker.layers, config)
-                cache.num_gpu_blocks_override = max(
+                cache_config.num_gpu_blocks_override = max(
                     sum(num_blocks(workload, group.block_size) for group in groups)
                     for workload in workloads
                 )

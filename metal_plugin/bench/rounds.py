@@ -1,4 +1,8 @@
-"""Runs workloads on every side, in interleaved rounds."""
+"""Runs the workloads on every side: the plugin, mlx-lm, and any servers.
+
+Each round runs all the sides, and alternate rounds run them in reverse order, so that a machine
+whose speed drifts favours none of them.
+"""
 
 import gc
 import platform
@@ -7,18 +11,32 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
-from typing import Any
+from typing import cast
 
 import numpy as np
 import psutil
 from tqdm import tqdm
-from vllm.tokenizers import get_tokenizer
+from vllm.tokenizers import TokenizerLike, get_tokenizer
 from vllm.usage.usage_lib import UsageContext
 
 from metal_plugin.backend import Backend
 from metal_plugin.bench.attention import time_attention
 from metal_plugin.bench.engine import fit_context, parse_flags, start_engine
-from metal_plugin.bench.figures import Turns, figures_of, summary
+from metal_plugin.bench.figures import Turns, compute_figures, summarize
+from metal_plugin.bench.results import (
+    MLX_LM,
+    OURS,
+    PLAIN,
+    Failed,
+    FigureName,
+    Figures,
+    KernelResult,
+    Results,
+    SideOutcome,
+    SideResult,
+    Skipped,
+    WorkloadResult,
+)
 from metal_plugin.bench.servers import Server, ServerError, find_server
 from metal_plugin.bench.sides import (
     MlxLm,
@@ -34,8 +52,8 @@ from metal_plugin.bench.workloads import ROUNDS, Workload
 from metal_plugin.memory.device import GIB, read_device
 from metal_plugin.models.checkpoint import fetch
 
-OURS, MLX_LM, PLAIN = "metal-plugin", "mlx-lm", "no drafts"
-_RATES = ("tokens_per_s", "decode_tokens_per_s")
+# The figures for which our speed-up over another side is reported.
+_RATES: tuple[FigureName, ...] = ("tokens_per_s", "decode_tokens_per_s")
 
 
 def run_bench(
@@ -44,16 +62,20 @@ def run_bench(
     rounds: int = ROUNDS,
     engine_flags: Sequence[str] = (),
     against: Sequence[str] = (),
-) -> dict[str, Any]:
-    """The results, ready for JSON. Progress goes to stderr."""
+) -> Results:
+    """Run the benchmark and return its results, ready for JSON. Progress goes to stderr.
+
+    Each workload gets one round to warm up, and then `rounds` timed ones. `engine_flags` go to
+    vLLM's engine, and `against` lists the URLs of OpenAI-compatible servers to time as well.
+    """
     if rounds < 1 or not workloads:
         raise ValueError("There is nothing to measure: give at least one round and one workload.")
     if len({workload.name for workload in workloads}) < len(workloads):
         raise ValueError("Two workloads have the same name. Rename one.")
     servers = [find_server(address, model) for address in against]
     streams = max(1, *(len(workload.prompts) for workload in workloads))
-    arguments = parse_flags(model, engine_flags, streams)
-    config = arguments.create_engine_config(UsageContext.LLM_CLASS)
+    engine_args = parse_flags(model, engine_flags, streams)
+    config = engine_args.create_engine_config(UsageContext.LLM_CLASS)
     folder, settings, tokenizer = fetch(config), config.model_config, None
     texts = [workload.name for workload in workloads if workload.text]
     if (servers or texts) and (folder / "tokenizer_config.json").exists():
@@ -64,7 +86,7 @@ def run_bench(
         ]
     elif texts:
         raise ValueError(f"The {texts[0]} workload needs a tokenizer, and {model} has none.")
-    clipped = fit_context(arguments, config, workloads)
+    clipped = fit_context(engine_args, config, workloads)
 
     with ExitStack() as stack:
         stack.callback(set_mlx_limits, default_limits := mlx_limits())
@@ -79,18 +101,21 @@ def run_bench(
         if config.speculative_config:
             sides[PLAIN] = Ours(engine, worker.plan.weights + worker.plan.pool, drafts=False)
         bar = stack.enter_context(tqdm(total=len(clipped) * (1 + rounds), unit="round"))
-        contest = _Contest(sides, servers, tokenizer, settings.get_vocab_size(), rounds, bar.update)
-        measured = {}
-        for index, (asked, workload) in enumerate(zip(workloads, clipped, strict=True)):
+        vocab_size = settings.get_vocab_size()
+        comparison = _Comparison(sides, servers, tokenizer, vocab_size, rounds, bar.update)
+        measured: dict[str, WorkloadResult] = {}
+        for index, (requested, workload) in enumerate(zip(workloads, clipped, strict=True)):
             bar.set_description(workload.name)
-            results = contest.run(workload, np.random.default_rng([settings.seed, index]))
-            note = "" if workload == asked else " (clipped to the context)"
-            described = asdict(workload) | {"description": workload.describe() + note}
-            measured[workload.name] = described | results
-    del contest, sides, module  # The kernels' data takes the weights' place.
+            rng = np.random.default_rng([settings.seed, index])
+            note = "" if workload == requested else " (clipped to the context)"
+            measured[workload.name] = comparison.run(workload, workload.describe() + note, rng)
+    # Free the weights, to make room for the keys and values on which the kernels are timed.
+    del comparison, sides, module
     gc.collect()
 
-    kernel: dict[str, Any] = {"skipped": "the decode kernel is timed only on the metal backend"}
+    kernel: KernelResult | Skipped = {
+        "skipped": "the decode kernel is timed only on the metal backend"
+    }
     if worker.backend is Backend.METAL:
         print("Timing the decode kernel", file=sys.stderr)
         kernel = time_attention(worker.backend, layers, config.cache_config.block_size, rounds)
@@ -116,63 +141,84 @@ def run_bench(
 
 
 @dataclass
-class _Contest:
+class _Comparison:
+    """Runs a workload on all the sides in this process and on all the servers."""
+
     sides: dict[str, Side]
     servers: Sequence[Server]
-    tokenizer: Any
-    vocabulary: int
+    tokenizer: TokenizerLike | None
+    vocab_size: int
     rounds: int
-    advance: Callable[[], Any]
+    on_round_done: Callable[[], object]
 
-    def run(self, workload: Workload, rng: np.random.Generator) -> dict[str, Any]:
+    def run(self, workload: Workload, description: str, rng: np.random.Generator) -> WorkloadResult:
+        """Run the warm-up and the timed rounds. `rng` gives each round its random prompts."""
         servers = {f"{server.url}#{server.model}": server for server in self.servers}
-        figures: dict[str, list[dict[str, float]]] = {name: [] for name in (*self.sides, *servers)}
-        absent: dict[str, dict[str, str]] = {}
+        figures: dict[str, list[Figures]] = {name: [] for name in (*self.sides, *servers)}
+        unmeasured: dict[str, Skipped | Failed] = {}
         if workload.follow_ups or workload.text:
             reason = "it would cache the text" if workload.text else "vllm bench serve has no turns"
-            absent = {name: {"skipped": reason} for name in servers}
+            unmeasured = {name: {"skipped": reason} for name in servers}
         matches = []
         for index in range(1 + self.rounds):
-            additions, said = self._draw(workload, rng), {}
-            for name in [name for name in figures if name not in absent][:: (-1) ** index]:
-                gc.collect(1)  # Not the last side's garbage in this one's time.
+            additions, outputs = self._make_prompts(workload, rng), {}
+            for name in [name for name in figures if name not in unmeasured][:: (-1) ** index]:
+                gc.collect(
+                    1
+                )  # The previous side's garbage must not be collected on this one's time.
                 if name in self.sides:
-                    turns, peak = self.sides[name].run(workload, additions)
-                    figures[name].append(figures_of(turns) | {"peak_gib": peak / GIB})
-                    said[name] = _by_stream(turns)
+                    turns, peak_bytes = self.sides[name].run(workload, additions)
+                    figures[name].append(compute_figures(turns) | {"peak_gib": peak_bytes / GIB})
+                    outputs[name] = _token_ids_by_stream(turns)
                     continue
-                # Unseeded, since a server's prefix cache outlives this run.
-                (prompts,) = self._draw(workload, np.random.default_rng())
+                # A server gets unseeded prompts, because its prefix cache outlives this run.
+                (prompts,) = self._make_prompts(workload, np.random.default_rng())
                 try:
                     replies = servers[name].generate(workload, prompts, self.tokenizer)
-                    figures[name].append(figures_of([replies]))
+                    figures[name].append(compute_figures([replies]))
                 except ServerError as error:
-                    absent[name] = {"failed": str(error)}
-            matches += [a == b for a, b in zip(said[OURS], said[MLX_LM], strict=True)]
-            self.advance()
+                    unmeasured[name] = {"failed": str(error)}
+            matches += [a == b for a, b in zip(outputs[OURS], outputs[MLX_LM], strict=True)]
+            self.on_round_done()
 
-        sides: dict[str, Any] = {}
-        for name, (_, *kept) in ((n, f) for n, f in figures.items() if n not in absent):
-            sides[name] = summary(kept) | {"rounds": kept}
-            if name != OURS and name not in servers:  # whose times include HTTP, and ours do not
-                sides[name]["our_speedup"] = summary(
-                    [
-                        {rate: a[rate] / b[rate] for rate in _RATES if rate in a and rate in b}
-                        for a, b in zip(sides[OURS]["rounds"], kept, strict=True)
-                    ]
-                )
-        matching = None if workload.temperature else sum(matches) / len(matches)
-        return {"matching": matching, "sides": sides | absent}
+        outcomes: dict[str, SideOutcome] = {}
+        for name in (name for name in figures if name not in unmeasured):
+            timed = figures[name][1:]  # The first round is the warm-up.
+            outcomes[name] = result = cast(SideResult, summarize(timed) | {"rounds": timed})
+            # A server gets no speed-up, because its times include HTTP and ours do not.
+            if name != OURS and name not in servers:
+                pairs = zip(figures[OURS][1:], timed, strict=True)
+                result["our_speedup"] = summarize([_speedups(*pair) for pair in pairs])
+        return {
+            "name": workload.name,
+            "prompts": workload.prompts,
+            "max_tokens": workload.max_tokens,
+            "follow_ups": workload.follow_ups,
+            "temperature": workload.temperature,
+            "top_p": workload.top_p,
+            "text": workload.text,
+            "description": description,
+            "matching": None if workload.temperature else sum(matches) / len(matches),
+            "sides": outcomes | unmeasured,
+        }
 
-    def _draw(self, workload: Workload, rng: np.random.Generator) -> list[Prompts]:
-        """What each turn adds. Special tokens lie at the ends of a vocabulary."""
+    def _make_prompts(self, workload: Workload, rng: np.random.Generator) -> list[Prompts]:
+        """Return the token ids that each turn adds to each stream, indexed as [turn][stream]."""
         if workload.text:
+            assert self.tokenizer is not None  # `run_bench` refuses a text without a tokenizer.
             return [[self.tokenizer.encode(workload.text)[-workload.prompts[0] :]]]
-        low, high = self.vocabulary // 10, self.vocabulary * 9 // 10
-        later = ([length] * len(workload.prompts) for length in workload.follow_ups)
-        turns: list[Sequence[int]] = [workload.prompts, *later]
+        # Random ids avoid both ends of the vocabulary, which is where the special tokens lie.
+        low, high = self.vocab_size // 10, self.vocab_size * 9 // 10
+        follow_ups = ([length] * len(workload.prompts) for length in workload.follow_ups)
+        turns: list[Sequence[int]] = [workload.prompts, *follow_ups]
         return [[rng.integers(low, high, length).tolist() for length in turn] for turn in turns]
 
 
-def _by_stream(turns: Turns) -> list[list[list[int]]]:
-    return [[reply.tokens for reply in stream] for stream in zip(*turns, strict=True)]
+def _speedups(plugin: Figures, other: Figures) -> Figures:
+    """Return the plugin's rates in one round, divided by another side's in the same round."""
+    return {rate: plugin[rate] / other[rate] for rate in _RATES if rate in plugin and rate in other}
+
+
+def _token_ids_by_stream(turns: Turns) -> list[list[list[int]]]:
+    """Return the token ids of every reply, indexed as [stream][turn]."""
+    return [[reply.token_ids for reply in stream] for stream in zip(*turns, strict=True)]

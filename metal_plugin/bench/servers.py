@@ -1,4 +1,4 @@
-"""OpenAI-compatible servers, driven by the load generator of `vllm bench serve`."""
+"""Times OpenAI-compatible servers with the load generator of `vllm bench serve`."""
 
 import asyncio
 import io
@@ -10,30 +10,40 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from http.client import HTTPException
 from itertools import accumulate
-from typing import Any
 from urllib.request import Request, urlopen
 
-from metal_plugin.bench.figures import Reply
+from vllm.tokenizers import TokenizerLike
+
+from metal_plugin.bench.figures import Arrival, Reply
 from metal_plugin.bench.workloads import Workload
 
 
 class ServerError(RuntimeError):
-    pass
+    """Some of the requests to a server failed."""
 
 
 @dataclass(frozen=True)
 class Server:
+    """One model on an OpenAI-compatible server. `url` does not end in /v1."""
+
     url: str
     model: str
 
-    def generate(self, workload: Workload, prompts: list[list[int]], tokenizer: Any) -> list[Reply]:
-        """Sends text if there is a tokenizer, since many servers take no token ids."""
+    def generate(
+        self, workload: Workload, prompts: list[list[int]], tokenizer: TokenizerLike | None
+    ) -> list[Reply]:
+        """Send all the prompts at once, and return a reply for each.
+
+        Many servers do not accept token ids, so the prompts go as text if there is a tokenizer.
+        """
         from vllm.benchmarks.datasets import SampleRequest
         from vllm.benchmarks.serve import TaskType, benchmark
 
         requests = [
-            SampleRequest(_text(p, tokenizer) if tokenizer else p, len(p), workload.max_tokens)
-            for p in prompts
+            SampleRequest(
+                _decode(ids, tokenizer) if tokenizer else ids, len(ids), workload.max_tokens
+            )
+            for ids in prompts
         ]
         run = benchmark(
             task_type=TaskType.GENERATION,
@@ -63,16 +73,20 @@ class Server:
             reason = max(result["errors"], key=len).strip().rpartition("\n")[-1]
             raise ServerError(f"{result['failed']} of {len(prompts)} requests: {reason}")
         columns = (result[name] for name in ("start_times", "ttfts", "itls", "output_lens"))
-        return [_reply(*row) for row in zip(*columns, strict=True)]
+        return [_make_reply(*row) for row in zip(*columns, strict=True)]
 
 
 def find_server(address: str, model: str) -> Server:
-    """`address` is a URL, and may end in #NAME to choose among the server's models."""
+    """Ask the server at `address` for its models, and return the one to time.
+
+    `address` is a URL, which may end in #NAME to choose a model. Without a name, the choice is
+    the server's only model, or else `model`.
+    """
     url, _, name = address.partition("#")
     url = url.rstrip("/").removesuffix("/v1")
     if not url.startswith(("http://", "https://")):
         raise ValueError(f"--against {address} is not a URL, such as http://127.0.0.1:8000.")
-    key = os.environ.get("OPENAI_API_KEY")  # which vLLM's load generator sends too
+    key = os.environ.get("OPENAI_API_KEY")  # vLLM's load generator sends the same key.
     request = Request(f"{url}/v1/models", headers={"Authorization": f"Bearer {key}"} if key else {})
     try:
         with urlopen(request, timeout=10) as response:
@@ -88,13 +102,18 @@ def find_server(address: str, model: str) -> Server:
     return Server(url, name)
 
 
-def _text(tokens: list[int], tokenizer: Any) -> str:
+def _decode(token_ids: list[int], tokenizer: TokenizerLike) -> str:
+    """Return a text that encodes to as many tokens as `token_ids` has, or as near as it can."""
     from vllm.benchmarks.datasets.datasets import gen_prompt_decode_to_target_len
 
-    return gen_prompt_decode_to_target_len(tokenizer, tokens, len(tokens))[0]
+    return gen_prompt_decode_to_target_len(tokenizer, token_ids, len(token_ids))[0]
 
 
-def _reply(sent: float, ttft: float, gaps: list[float], count: int) -> Reply:
-    """Chunks are not tokens, so the count is spread evenly. vLLM gives 1 if it has none."""
-    each = count / (1 + len(gaps)) if count > 1 else 1
-    return Reply(sent, [(now, each) for now in accumulate(gaps, initial=sent + ttft)])
+def _make_reply(sent: float, ttft: float, itls: list[float], output_len: int) -> Reply:
+    """Build a reply from the load generator's timings of one request's chunks.
+
+    A chunk can hold several tokens, so `output_len` is divided evenly among the chunks. vLLM gives
+    an `output_len` of 1 if it has no count, and then each chunk counts as one token.
+    """
+    per_chunk = output_len / (1 + len(itls)) if output_len > 1 else 1
+    return Reply(sent, [Arrival(time, per_chunk) for time in accumulate(itls, initial=sent + ttft)])

@@ -1,8 +1,11 @@
-"""The results as Markdown, aligned so that a terminal shows them well too."""
+"""Formats the results as Markdown, with aligned columns that also read well in a terminal."""
 
-from typing import Any
+from collections.abc import Sequence
 
-COLUMNS = {
+from metal_plugin.bench.results import OURS, FigureName, KernelResult, Results, Skipped, Spread
+
+# The figures that the table and the chart show, with their headings.
+COLUMNS: dict[FigureName, str] = {
     "tokens_per_s": "Tokens/s",
     "decode_tokens_per_s": "Decode tokens/s",
     "ttft_ms": "First token, ms",
@@ -11,17 +14,20 @@ COLUMNS = {
 }
 
 
-def title(results: dict[str, Any]) -> str:
+def title(results: Results) -> str:
+    """Return the line that says what was measured, and on which machine."""
     return (
         f"{results['model']} in {results['dtype']}, on {results['hardware']['device']} "
         f"({results['backend']} backend). Median and range; rounds: {results['rounds']}."
     )
 
 
-def as_table(results: dict[str, Any]) -> str:
+def as_table(results: Results) -> str:
+    """Return the whole report: the title, the workloads' table, notes, and the kernels' table."""
     rows, notes = [], []
     for name, workload in results["workloads"].items():
-        note, wanted = f"- {name}: {workload['description']}.", None
+        note = f"- {name}: {workload['description']}."
+        expected_tokens = None  # The first side, which is the plugin, sets this for the others.
         if workload["matching"] is not None:
             note += f" Output matches mlx-lm's in {workload['matching']:.0%} of streams."
         for side, figures in workload["sides"].items():
@@ -32,13 +38,13 @@ def as_table(results: dict[str, Any]) -> str:
                 continue
             cells = [figures.get(column) for column in COLUMNS]
             cells.append(figures.get("our_speedup", {}).get("tokens_per_s"))
-            rows.append([name, side, *map(_cell, cells)])
-            tokens = figures["output_tokens"]["min"]
-            wanted = wanted or tokens
-            if side == "metal-plugin" and (each := figures["tokens_per_pass"]["median"]) > 1:
-                note += f" With drafts, a pass gives {each:.2f} tokens."
-            if tokens < wanted:
-                note += f" {side} gave as few as {tokens} of {wanted} tokens."
+            rows.append([name, side, *map(_format_spread, cells)])
+            num_tokens = figures["output_tokens"]["min"]
+            expected_tokens = expected_tokens or num_tokens
+            if side == OURS and (per_pass := figures["tokens_per_pass"]["median"]) > 1:
+                note += f" With drafts, a pass gives {per_pass:.2f} tokens."
+            if num_tokens < expected_tokens:
+                note += f" {side} gave as few as {num_tokens} of {expected_tokens} tokens."
         notes.append(note)
     notes += [
         "- Tokens/s spans the whole workload, and decode the time after every stream's first "
@@ -50,40 +56,45 @@ def as_table(results: dict[str, Any]) -> str:
         notes.append("- In 16 bits, rounding alone can make greedy outputs diverge.")
     if results["servers"]:
         notes.append("- Servers' figures include HTTP and tokenizing, and the others' do not.")
-    table = _markdown(rows, ["Workload", "Side", *COLUMNS.values(), "Our speed-up"])
-    return "\n\n".join([title(results), table, "\n".join(notes), *_kernel(results["kernel"])])
+    table = _markdown_table(rows, ["Workload", "Side", *COLUMNS.values(), "Our speed-up"])
+    paragraphs = [title(results), table, "\n".join(notes), *_kernel_paragraphs(results["kernel"])]
+    return "\n\n".join(paragraphs)
 
 
-def _kernel(kernel: dict[str, Any]) -> list[str]:
+def _kernel_paragraphs(kernel: KernelResult | Skipped) -> list[str]:
+    """Return the caption and the table of the attention timings, or why there are none."""
     if "skipped" in kernel:
         return [f"No kernel figures: {kernel['skipped']}."]
     bandwidth = kernel["bandwidth_gb_per_s"]
-    rows = [
-        [row["context"], name, _cell(row[name]["us"]), number(rate), f"{rate / bandwidth:.0%}"]
-        for row in kernel["contexts"]
-        for name in ("paged", "contiguous")
-        for rate in [row[name]["gb_per_s"]]
-    ]
+    rows = []
+    for row in kernel["contexts"]:
+        for name, timing in (("paged", row["paged"]), ("contiguous", row["contiguous"])):
+            rate = timing["gb_per_s"]
+            cells = [_format_spread(timing["us"]), format_number(rate), f"{rate / bandwidth:.0%}"]
+            rows.append([str(row["context"]), name, *cells])
     return [
         f"Decode attention for one stream ({kernel['shape']}): ours is paged, and MLX's "
-        f"contiguous. A streaming read reaches {number(bandwidth)} GB/s.",
-        _markdown(rows, ["Context", "Kernel", "Microseconds", "GB/s", "Of bandwidth"]),
+        f"contiguous. A streaming read reaches {format_number(bandwidth)} GB/s.",
+        _markdown_table(rows, ["Context", "Kernel", "Microseconds", "GB/s", "Of bandwidth"]),
     ]
 
 
-def _cell(figure: dict[str, float] | None) -> str:
+def _format_spread(figure: Spread | None) -> str:
+    """Format a figure as "median (min-max)", or as the median alone if the range is too narrow."""
     if figure is None:
         return ""
-    median, low, high = (number(figure[name]) for name in ("median", "min", "max"))
+    median, low, high = map(format_number, (figure["median"], figure["min"], figure["max"]))
     return median if low == high else f"{median} ({low}-{high})"
 
 
-def number(value: float) -> str:
+def format_number(value: float) -> str:
+    """Format a value with three significant digits, or as a whole number from 100 up."""
     return f"{value:.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
 
 
-def _markdown(rows: list[list[Any]], header: list[str]) -> str:
-    cells = [[*map(str, row), *[""] * (len(header) - len(row))] for row in (header, *rows)]
+def _markdown_table(rows: Sequence[list[str]], header: list[str]) -> str:
+    """Return a Markdown table. A row that is shorter than the header is filled with empty cells."""
+    cells = [[*row, *[""] * (len(header) - len(row))] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)

@@ -10,7 +10,7 @@ _PASSAGE = (
     "very strong tea. Anyone who wants to see the lighthouse should ask Mara for the key, and "
     "return it before dark."
 )
-# The copy is begun, so that a base model goes on with it too.
+# This prompt ends with the first words of the copy, so that a base model also continues it.
 COPY = (
     f"Original text:\n{_PASSAGE}\n\n"
     "The same text, word for word, with Mara changed to Jonas and Halvern changed to Ostrey:\n"

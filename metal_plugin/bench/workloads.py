@@ -1,32 +1,37 @@
-"""What is measured. Nothing heavy is imported, so that the command's help is quick."""
+"""The workloads that the benchmark runs.
+
+This module imports nothing heavy, so that `metal-plugin bench --help` stays quick.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, replace
 
 from metal_plugin.bench.texts import COPY, PROSE
 
+# The defaults of the command's flags of the same names.
 MAX_TOKENS, STREAMS, CONTEXT, ROUNDS = 64, 16, 8192, 5
-_PROMPT = 32
+_SHORT_PROMPT_LEN = 32
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Streams that start together. Lengths are in tokens."""
+    """Some streams that start together and last for one or more turns. Lengths are in tokens."""
 
     name: str
-    prompts: tuple[int, ...]  # one for each stream
-    max_tokens: int = MAX_TOKENS  # of each reply
-    follow_ups: tuple[int, ...] = ()  # what each later turn adds to the conversation so far
+    prompts: tuple[int, ...]  # The length of each stream's first prompt.
+    max_tokens: int = MAX_TOKENS  # The length of every reply.
+    follow_ups: tuple[int, ...] = ()  # The length that each later turn adds to the conversation.
     temperature: float = 0.0
     top_p: float = 1.0
-    text: str = ""  # the one stream's prompt, in place of random tokens
+    text: str = ""  # If set, there is one stream, and this is its prompt instead of random tokens.
 
     @property
     def growth(self) -> int:
-        """What a stream gains after its first prompt."""
+        """The number of tokens that follow a stream's first prompt: all replies and follow-ups."""
         return sum(self.follow_ups) + self.max_tokens * (1 + len(self.follow_ups))
 
     def clipped(self, context: int) -> "Workload":
+        """Return a copy with prompts short enough that each conversation fits in `context`."""
         room = context - self.growth
         if room < 1:
             raise ValueError(
@@ -36,6 +41,7 @@ class Workload:
         return replace(self, prompts=tuple(min(length, room) for length in self.prompts))
 
     def describe(self) -> str:
+        """Return a summary for the table and the chart, such as "16 x 32 in, 64 out"."""
         prompts = " + ".join(f"{n} x {length}" for length, n in Counter(self.prompts).items())
         parts = [f"{prompts} in, {self.max_tokens} out"]
         if self.follow_ups:
@@ -48,15 +54,20 @@ class Workload:
 def standard_workloads(
     max_tokens: int = MAX_TOKENS, streams: int = STREAMS, context: int = CONTEXT
 ) -> dict[str, Workload]:
+    """Return the command's workloads by name.
+
+    `streams` sizes "batch", and `context` sizes "long" and "agent". The two workloads with a text
+    have no prompt length yet, because that depends on the model's tokenizer.
+    """
     workloads = [
-        Workload("single", (_PROMPT,), max_tokens),
-        Workload("batch", (_PROMPT,) * streams, max_tokens),
-        Workload("mixed", (512, *(_PROMPT,) * 7), max_tokens),
+        Workload("single", (_SHORT_PROMPT_LEN,), max_tokens),
+        Workload("batch", (_SHORT_PROMPT_LEN,) * streams, max_tokens),
+        Workload("mixed", (512, *(_SHORT_PROMPT_LEN,) * 7), max_tokens),
         Workload("long", (context,), max_tokens),
         Workload("agent", (-(-context // 4),), max_tokens, (-(-context // 64),) * 3),
-        Workload("sampled", (_PROMPT,), max_tokens, temperature=0.7, top_p=0.9),
+        Workload("sampled", (_SHORT_PROMPT_LEN,), max_tokens, temperature=0.7, top_p=0.9),
         Workload("copy", (), max_tokens, text=COPY),
-        # Sampled, since a small model's greedy text soon repeats itself.
+        # This one samples, because a small model's greedy text soon repeats itself.
         Workload("prose", (), max_tokens, temperature=0.9, top_p=0.95, text=PROSE),
     ]
     return {workload.name: workload for workload in workloads}

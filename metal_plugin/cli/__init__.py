@@ -7,6 +7,7 @@ from metal_plugin.cli import bench
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run the subcommand that `arguments` names, or that the command line names, and exit."""
     parser = argparse.ArgumentParser(prog="metal-plugin", description="Tools for vLLM on a Mac.")
     commands = parser.add_subparsers(dest="command", required=True)
     doctor = commands.add_parser(
@@ -14,7 +15,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     doctor.add_argument("model", nargs="?", help="a Hugging Face id or a folder")
     doctor.add_argument(
-        "--mac", type=_gigabytes, metavar="SIZE", help="plan for a Mac of, say, 16GB"
+        "--mac", type=_parse_gigabytes, metavar="SIZE", help="plan for a Mac of, say, 16GB"
     )
     doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
     bench.add_arguments(
@@ -23,11 +24,11 @@ def main(arguments: list[str] | None = None) -> None:
         )
     )
     arguments = sys.argv[1:] if arguments is None else arguments
-    options, others = parser.parse_known_args(arguments)
+    options, unknown = parser.parse_known_args(arguments)
     if options.command == "bench":
-        sys.exit(bench.run(options, others, arguments))
-    if others:
-        doctor.error(f"unrecognized arguments: {' '.join(others)}")
+        sys.exit(bench.run(options, unknown, arguments))
+    if unknown:
+        doctor.error(f"unrecognized arguments: {' '.join(unknown)}")
     if options.mac and not options.model:
         doctor.error("--mac needs a model to plan for")
 
@@ -36,7 +37,8 @@ def main(arguments: list[str] | None = None) -> None:
     sys.exit(run(options.model, options.mac, options.json))
 
 
-def _gigabytes(text: str) -> int:
+def _parse_gigabytes(text: str) -> int:
+    """Parse a Mac's memory, such as "16", "16GB" or "16GiB", as a number of gigabytes."""
     number = text.upper().removesuffix("B").removesuffix("I").removesuffix("G").strip()
     if not number.isdecimal() or int(number) < 8:
         raise argparse.ArgumentTypeError(f"{text!r} is not a Mac's memory, such as 8GB or 64GB")

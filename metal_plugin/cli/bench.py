@@ -1,4 +1,7 @@
-"""`metal-plugin bench`. It finds what it can wrong before it imports MLX and vLLM."""
+"""The `metal-plugin bench` command.
+
+Importing MLX and vLLM is slow, so it checks the flags and the installation first.
+"""
 
 import argparse
 import json
@@ -22,23 +25,25 @@ from metal_plugin.bench.workloads import (
 )
 from metal_plugin.platform.checks import check_install
 
+# The workloads that each of these flags sizes. Passing one without its workloads is an error.
 _SIZED_BY = {"streams": ["batch"], "context": ["long", "agent"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the benchmark's flags. The numeric ones stay None when the user leaves them out."""
     parser.epilog = "Any other flag after the model goes to vLLM's engine, such as --dtype float16."
     names, add = list(standard_workloads()), parser.add_argument
     add("model", help="a Hugging Face id or a folder")
-    usual = [name for name, workload in standard_workloads().items() if not workload.text]
-    meaning = "default: all but copy and prose, which are for --speculative-config"
-    add("--workloads", nargs="+", choices=names, default=usual, help=meaning)
-    for flag, meaning, default in (
+    default_names = [name for name, workload in standard_workloads().items() if not workload.text]
+    help_text = "default: all but copy and prose, which are for --speculative-config"
+    add("--workloads", nargs="+", choices=names, default=default_names, help=help_text)
+    for flag, help_text, default in (
         ("--rounds", "timed rounds, after one to warm up", ROUNDS),
         ("--max-tokens", "tokens in each reply", MAX_TOKENS),
         ("--streams", "streams in `batch`", STREAMS),
         ("--context", "tokens in the prompt of `long`. `agent` starts from a quarter", CONTEXT),
     ):
-        add(flag, type=_positive, metavar="N", help=f"{meaning} (default: {default})")
+        add(flag, type=_positive_int, metavar="N", help=f"{help_text} (default: {default})")
     add(
         "--against",
         action="append",
@@ -56,39 +61,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, engine_flags: list[str], arguments: list[str]) -> int | str:
+    """Run the benchmark, print its table, and save its JSON and its chart.
+
+    `arguments` is the whole command line, which is recorded in the JSON. The result is meant for
+    `sys.exit`: 0 on success, or else the error message.
+    """
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     try:
-        workloads = _workloads(options)
+        workloads = _select_workloads(options)
         _check_ready(options.output)
-        with redirect_stdout(sys.stderr):  # where vLLM logs
+        with redirect_stdout(sys.stderr):  # vLLM logs to stdout, which is kept for the table.
             from metal_plugin.bench.chart import save_chart
             from metal_plugin.bench.rounds import run_bench
 
             rounds = options.rounds or ROUNDS
             results = run_bench(options.model, workloads, rounds, engine_flags, options.against)
     except (ValueError, OSError, RuntimeError) as error:
-        # pydantic wraps the errors of vLLM's config.
+        # An error in vLLM's config arrives wrapped by pydantic, and its first cause is reported.
         first = error.errors()[0] if hasattr(error, "errors") else {"loc": (), "msg": str(error)}
         cause = [*map(str, first["loc"]), str(first["msg"]).removeprefix("Value error, ")]
         return ": ".join(["metal-plugin bench", *cause])
-    results = {"command": shlex.join(["metal-plugin", *arguments])} | results
+    saved = {"command": shlex.join(["metal-plugin", *arguments]), **results}
     print(as_table(results))
-    (options.output / "bench.json").write_text(json.dumps(results, indent=2) + "\n")
+    (options.output / "bench.json").write_text(json.dumps(saved, indent=2) + "\n")
     save_chart(results, options.output / "bench.svg")
     print(f"Wrote bench.json and bench.svg in {options.output}", file=sys.stderr)
     sides = (side for each in results["workloads"].values() for side in each["sides"].values())
     return "A server failed. Its log may say why." if any("failed" in s for s in sides) else 0
 
 
-def _workloads(options: argparse.Namespace) -> list[Workload]:
+def _select_workloads(options: argparse.Namespace) -> list[Workload]:
+    """Return the workloads that `--workloads` names, in the sizes that the other flags give."""
     sizes = {name: size for name in ("max_tokens", *_SIZED_BY) if (size := getattr(options, name))}
-    for name, users in _SIZED_BY.items():
-        if name in sizes and not set(users) & set(options.workloads):
-            raise ValueError(f"--{name} needs {' or '.join(users)} among --workloads.")
+    for flag, sized in _SIZED_BY.items():
+        if flag in sizes and not set(sized) & set(options.workloads):
+            raise ValueError(f"--{flag} needs {' or '.join(sized)} among --workloads.")
     return [each for name, each in standard_workloads(**sizes).items() if name in options.workloads]
 
 
 def _check_ready(output: Path) -> None:
+    """Raise now if the benchmark could not run, or could not save its results in `output`."""
     if not is_active():
         raise ValueError(f"The plugin is off. Set {VARIABLE} to metal on a Mac, or to portable.")
     if find_spec("matplotlib") is None:
@@ -101,7 +113,7 @@ def _check_ready(output: Path) -> None:
         raise ValueError(f"Cannot write in {output} ({error}). Choose another --output.") from None
 
 
-def _positive(text: str) -> int:
+def _positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
     return int(text)

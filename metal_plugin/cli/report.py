@@ -1,28 +1,32 @@
-"""The doctor's report, for a terminal."""
+"""Formats the report of `metal-plugin doctor` for a terminal."""
 
 from itertools import accumulate, pairwise
 from typing import Any
 
-_WIDTH = 64
+_BAR_WIDTH = 64  # The memory bar is this many characters wide.
+# The character that draws each part of the memory bar, from left to right.
 _MARKS = {"weights": "#", "cache": "=", "activations": "+", "free": "."}
 
 
 def as_text(report: dict[str, Any]) -> str:
+    """Return the report as text. `report` is the dictionary that `--json` prints."""
     versions = (f"{name} {number or 'MISSING'}" for name, number in report["versions"].items())
     lines = [report["system"], ", ".join(versions), *report["notes"], ""]
     for name, result in report["checks"].items():
         lines.append(f"{'ok    ' if result['ok'] else 'FAILED'}  {name}: {result['detail']}")
     if plan := report.get("plan"):
-        lines += ["", *_drawn(plan, report["device"]["working_set"])]
+        lines += ["", *_draw_plan(plan, report["device"]["working_set"])]
     return "\n".join(lines)
 
 
-def _drawn(plan: dict[str, int], working_set: int) -> list[str]:
+def _draw_plan(plan: dict[str, int], working_set: int) -> list[str]:
+    """Return lines that draw the memory plan as a bar, with a legend and the plan's limits."""
     sizes = [plan["weights"], plan["pool"], plan["activations"]]
     sizes.append(working_set - sum(sizes))
-    edges = [round(_WIDTH * size / working_set) for size in accumulate(sizes, initial=0)]
+    edges = [round(_BAR_WIDTH * size / working_set) for size in accumulate(sizes, initial=0)]
     bar = "".join(
-        mark * (b - a) for mark, (a, b) in zip(_MARKS.values(), pairwise(edges), strict=True)
+        mark * (stop - start)
+        for mark, (start, stop) in zip(_MARKS.values(), pairwise(edges), strict=True)
     )
     return [
         f"[{bar}] {working_set / 2**30:.1f} GiB for the GPU",
