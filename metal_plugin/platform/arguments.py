@@ -6,6 +6,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 from metal_plugin.options import GIVEN
 from metal_plugin.platform.gguf import refuse_gguf
+from metal_plugin.platform.ignored_flags import warn_of_ignored_flags
 from metal_plugin.platform.parallel import read_parallel_arguments
 
 
@@ -19,6 +20,7 @@ def read_arguments() -> None:
     arguments = frame.f_locals["self"]
     refuse_gguf(str(arguments.model))
     read_parallel_arguments(arguments)
+    warn_of_ignored_flags(arguments)
     names = ("max_num_seqs", "max_num_batched_tokens", "max_num_scheduled_tokens")
     given = [name for name in names if getattr(arguments, name) is not None]
     arguments.additional_config = {GIVEN: given} | arguments.additional_config
