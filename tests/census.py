@@ -1,25 +1,25 @@
-"""Runs a tiny random model of every architecture in mlx-lm, and writes docs/models.md.
+"""Runs a tiny random model through the engine, and reads and writes the tables of docs/models.md.
 
-python -m tests.census            all of them
-python -m tests.census qwen3 ...  only these, and the page is left alone
+A result is a dict that holds either a served architecture's "tier" and "caches", or the reason
+for which it is "refused". The tests are in tests/test_census.py.
 """
 
-import sys
-import tempfile
+import re
 from importlib.metadata import version
 from pathlib import Path
 
 from metal_plugin.cache.layers import AttentionLayer
-from tests.support import scenarios, tiny
+from tests.support import scenarios
 from tests.support.architectures import architectures
 from tests.support.backends import BACKENDS
 from tests.support.engine import engine
 
 PAGE = Path(__file__).parent.parent / "docs/models.md"
-MARK = "<!-- Written by `python -m tests.census` from here on. -->\n"
+MARK = "<!-- Written by `scripts/test.sh -m census --update-models-page` from here on. -->\n"
 
 
 def kinds(layers):
+    """Return the kinds of cache that the layers keep, as the models page lists them."""
     found = set()
     for layer in layers:
         if not isinstance(layer, AttentionLayer):
@@ -38,7 +38,7 @@ def kinds(layers):
 
 
 def survey(folder, backend):
-    """(tier, caches) of a model that matches mlx-lm. A wrong result is an AssertionError."""
+    """Assert that the model matches mlx-lm in every scenario, and return its tier and caches."""
     with engine(folder, backend, **scenarios.OPTIONS) as running:
         scenarios.alone_and_ragged(running)
         continued, _ = scenarios.prefix_hit(running, max(48, scenarios.block_size(running)))
@@ -47,23 +47,24 @@ def survey(folder, backend):
         return running.model.tier, kinds(running.model.layers)
 
 
-def main(names):
-    served, refused, wrong = [], [], []
-    for name in names or architectures():
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = tiny.save(Path(scratch), name)
-            try:
-                ((tier, caches),) = {survey(folder, backend) for backend in BACKENDS}
-            except Exception as error:
-                reason = str(error).partition(f"Cannot serve {name}: ")[2]
-                (refused if reason else wrong).append(f"| `{name}` | {reason or repr(error)} |")
-                print("refused" if reason else "WRONG", name, reason or repr(error), flush=True)
-                continue
-        served.append(f"| `{name}` | {tier} | {caches} | yes |")
-        print("matches", name, tier, caches, flush=True)
-    print(f"{len(served)} match, {len(refused)} refused, {len(wrong)} wrong")
-    if wrong or names:
-        return len(wrong)
+def read_page():
+    """Return the result that the models page gives for each architecture."""
+    tables = PAGE.read_text().partition(MARK)[2]
+    served = re.findall(r"^\| `(\S+)` \| (.+) \| (.+) \| yes \|$", tables, re.MULTILINE)
+    refusals = tables.partition("| Refused | Reason |")[2]
+    refused = re.findall(r"^\| `(\S+)` \| (.+) \|$", refusals, re.MULTILINE)
+    results = {name: {"tier": tier, "caches": caches} for name, tier, caches in served}
+    return results | {name: {"refused": reason} for name, reason in refused}
+
+
+def render_page(results):
+    """Return the text of the models page, with the part below the mark made from `results`."""
+    served, refused = [], []
+    for name, result in sorted(results.items()):
+        if "refused" in result:
+            refused.append(f"| `{name}` | {result['refused']} |")
+        else:
+            served.append(f"| `{name}` | {result['tier']} | {result['caches']} | yes |")
     lines = [
         f"With mlx-lm {version('mlx-lm')}, {len(served)} architectures match and {len(refused)}",
         f"are refused. Each was tested with tiny random weights, on {' and '.join(BACKENDS)}.",
@@ -72,9 +73,19 @@ def main(names):
         "\n| Refused | Reason |\n|---|---|",
         *refused,
     ]
-    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + "\n" + "\n".join(lines) + "\n")
-    return 0
+    return PAGE.read_text().partition(MARK)[0] + MARK + "\n" + "\n".join(lines) + "\n"
 
 
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+def update_page(reports):
+    """Rewrite the models page from pytest's reports of passed tests, and return what to print.
+
+    The page is left alone unless every architecture has passed.
+    """
+    recorded = {report.nodeid: dict(report.user_properties) for report in reports}
+    test_ids = {
+        name: f"tests/test_census.py::test_architecture[{name}]" for name in architectures()
+    }
+    if missing := [name for name, test_id in test_ids.items() if test_id not in recorded]:
+        return f"Left docs/models.md alone: {len(missing)} architectures failed or did not run."
+    PAGE.write_text(render_page({name: recorded[test_id] for name, test_id in test_ids.items()}))
+    return "Rewrote docs/models.md."

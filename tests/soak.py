@@ -1,24 +1,20 @@
 """A bounded load on a real server, with a hybrid model and a pool small enough to preempt.
 
-python -m tests.soak [REQUESTS]      2,000 by default. The tests run a short form.
+tests/test_soak.py runs it in full, and tests/test_uptime.py runs a short form.
 """
 
 import random
 import re
-import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from urllib.request import urlopen
 
 import mlx.core as mx
 import numpy as np
 import openai
+import pytest
 from mlx_lm.utils import load_model
 
-from tests.support import tiny
-from tests.support.backends import BACKENDS
 from tests.support.engine import prompt
 from tests.support.server import serving
 
@@ -39,6 +35,7 @@ SAMPLED = [{"temperature": 1, "top_p": 0.9}, {"temperature": 1, "top_k": 5, "pre
 
 
 def metrics(server):
+    """Return the number of preemptions, and MLX's memory in bytes by kind, from /metrics."""
     text = urlopen(f"{server.url}/metrics").read().decode()
     pattern = r'^(?:metal_memory_bytes\{kind="(\w+)"\S*|vllm:num_(preemptions)_total\S*) (\S+)$'
     return {a or b: float(value) for a, b, value in re.findall(pattern, text, re.MULTILINE)}
@@ -52,7 +49,11 @@ def rpc(server, method):
 
 
 def one_request(server, index):
-    """Returns a greedy request's prompt and tokens, to be checked."""
+    """Send one request. Return its prompt and its new tokens if it is greedy, and otherwise None.
+
+    Of every ten, two are abandoned after their first token, one is invalid, one is sampled and six
+    are greedy.
+    """
     rng = random.Random(index)
     tokens = prompt(rng.randrange(4), rng.choice([0, 70, 170])) + prompt(
         9 + index, rng.randint(1, 90)
@@ -65,11 +66,9 @@ def one_request(server, index):
             next(iter(stream))
         return None
     if index % 10 == 1:
-        try:
+        with pytest.raises(openai.BadRequestError):
             server.client.completions.create(**options, extra_body=body | rng.choice(BAD))
-        except openai.BadRequestError:
-            return None
-        raise AssertionError(f"bad request {index} was served")
+        return None
     sampled = rng.choice(SAMPLED) if index % 10 == 2 else {}
     (choice,) = server.client.completions.create(**options, extra_body=body | sampled).choices
     assert (len(choice.token_ids), choice.finish_reason) == (count, "length")
@@ -77,6 +76,7 @@ def one_request(server, index):
 
 
 def soak(server, folder, count):
+    """Send `count` requests, check their answers and the server's memory, and return figures."""
     active, answers = [], []
     with ThreadPoolExecutor(CLIENTS) as clients:
         for quarter in np.array_split(range(count), 4):
@@ -87,23 +87,17 @@ def soak(server, folder, count):
         time.sleep(0.2)
     assert int(rpc(server, "num_requests")) == 0
 
+    assert len(answers) >= count // 2
     model, _ = load_model(folder)
     for tokens, new in answers:
         logits = np.array(model(mx.array([tokens + new[:-1]]))[0, len(tokens) - 1 :])
         assert (logits.max(-1) - logits[range(len(new)), new] <= 1e-3).all()
     figures = metrics(server)
     assert figures["preemptions"] > 0
-    assert figures["peak"] <= figures["wired"]  # which is the plan's total
-    assert active[-1] <= 1.1 * active[1]
+    assert 0 < figures["peak"] <= figures["wired"]  # The wired limit is the plan's total.
+    assert 0 < active[-1] <= 1.1 * active[1]
     return {"checked": len(answers), "active by quarter": active} | figures
 
 
 def soak_server(folder, backend):
     return serving(folder, backend, *FLAGS, VLLM_SERVER_DEV_MODE="1")
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = tiny.save(Path(scratch), "qwen3_5")
-        with soak_server(folder, BACKENDS[-1]) as running:
-            print(soak(running, folder, int(sys.argv[1]) if sys.argv[1:] else 2000))

@@ -1,17 +1,10 @@
-"""Signals a real server, while it loads and in mid-stream. It takes some minutes.
+"""Signals a real server while it loads or streams, and checks that all its processes end."""
 
-python -m tests.stops
-"""
-
-import signal
-import tempfile
 import time
-from pathlib import Path
 
 import psutil
 
-from tests.support import tiny
-from tests.support.server import SMOL, started
+from tests.support.server import SMOL
 
 FLAGS = ("--dtype", "float32", "--tokenizer", SMOL)
 
@@ -24,7 +17,7 @@ def gone(process):
 
 
 def stop(server, number):
-    """Signals the API server alone. Returns the seconds until every process has ended."""
+    """Signal only the API server, and return the seconds until every process has ended."""
     parent = psutil.Process(server.process.pid)
     family = [parent, *parent.children(recursive=True)]
     assert len(family) > 1
@@ -35,7 +28,7 @@ def stop(server, number):
     for process in left:
         process.kill()
     assert not left, f"{left} outlived {number.name}:\n{server.log[-3000:]}"
-    assert "metal_plugin/" not in server.log, server.log[-3000:]  # as in a traceback of ours
+    assert "metal_plugin/" not in server.log, server.log[-3000:]  # A traceback would name it.
     return time.monotonic() - began
 
 
@@ -53,15 +46,3 @@ def stop_in_load(server, number):
         assert time.monotonic() < deadline, server.log
         time.sleep(0.02)
     return stop(server, number)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        small = tiny.save(Path(scratch), "qwen3_5")
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
-            for moment, model in ((stop_in_load, SMOL), (stop_in_stream, small)):
-                with started(model, "portable", *FLAGS) as server:
-                    print(
-                        f"{number.name}, {moment.__name__}: {moment(server, number):.1f} s",
-                        flush=True,
-                    )

@@ -9,6 +9,8 @@ from tests import soak, stops
 from tests.support.backends import BACKENDS
 from tests.support.server import started
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_soak_and_then_a_device_error(checkpoint):
     folder = checkpoint("qwen3_5")

@@ -1,13 +1,9 @@
-"""Divides tiny random models between two processes, and compares them with the whole ones.
-
-python -m tests.parallel.census            every architecture
-python -m tests.parallel.census qwen3 ...  only these
-"""
+"""Divides tiny random models between two processes, and compares them with the whole ones."""
 
 import multiprocessing
-import sys
 import tempfile
-from collections import Counter
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import mlx.core as mx
@@ -24,7 +20,7 @@ from metal_plugin.parallel.ranks import ALONE, join
 from metal_plugin.parallel.share import Share
 from metal_plugin.parallel.tensor import Slice
 from tests.support import tiny
-from tests.support.architectures import VOCAB, WINDOW, architectures
+from tests.support.architectures import VOCAB, WINDOW
 
 CHUNKS = (WINDOW - 3, 9, 1, 1)
 
@@ -73,36 +69,102 @@ def run_rank(rank, scratch, names, results):
     torch.distributed.destroy_process_group()  # or gloo's threads can abort the exit
 
 
-def survey(names):
-    """Yields (name, "pipeline" or "tensor", the outcome)."""
-    context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in names:
-            tiny.save(Path(scratch, name), name)
-        results = context.SimpleQueue()
-        ranks = [
-            context.Process(target=run_rank, args=(rank, scratch, names, results), daemon=True)
-            for rank in range(2)
+class _Inbox:
+    """The names that `run_rank` loops over, which reach its process one at a time.
+
+    When the rank comes back for another name it has finished the last, so None goes to `results`.
+    """
+
+    def __init__(self, names, results):
+        self.names, self.results = names, results
+
+    def __iter__(self):
+        for name in iter(self.names.get, None):
+            yield name
+            self.results.put(None)
+
+
+class RankPair:
+    """Two processes that divide one model after another, since starting them takes far longer."""
+
+    def __init__(self, scratch):
+        context = multiprocessing.get_context("spawn")
+        self.scratch, self.results = scratch, context.SimpleQueue()
+        self.inboxes = [_Inbox(context.SimpleQueue(), self.results) for _ in range(2)]
+        self.processes = [
+            context.Process(target=run_rank, args=(rank, scratch, inbox, self.results), daemon=True)
+            for rank, inbox in enumerate(self.inboxes)
         ]
-        for rank in ranks:
-            rank.start()
-        while any(rank.is_alive() for rank in ranks) or not results.empty():
-            codes = [rank.exitcode for rank in ranks]
-            assert not any(codes), f"the ranks exited with {codes}"
-            if results.empty():
-                ranks[1].join(0.1)
+        for process in self.processes:
+            process.start()
+
+    @property
+    def exit_codes(self):
+        return [process.exitcode for process in self.processes]
+
+    def divide(self, name):
+        """Return the verdict for "pipeline", and for "tensor" if mlx-lm can shard the model."""
+        tiny.save(Path(self.scratch, name), name)
+        for inbox in self.inboxes:
+            inbox.names.put(name)
+        verdicts, num_finished, deadline = {}, 0, time.monotonic() + 600
+        while num_finished < 2:
+            assert self.exit_codes == [None, None], f"the ranks exited with {self.exit_codes}"
+            assert time.monotonic() < deadline, f"the ranks hang on {name}"
+            if self.results.empty():
+                time.sleep(0.05)
+            elif result := self.results.get():
+                _, kind, outcome = result
+                verdicts[kind] = outcome
             else:
-                yield results.get()
+                num_finished += 1
+        return verdicts
+
+    def finish(self):
+        """Tell both ranks that no more models follow, and assert that they exit cleanly."""
+        for inbox in self.inboxes:
+            inbox.names.put(None)
+        for process in self.processes:
+            process.join(60)
+        assert self.exit_codes == [0, 0], f"the ranks exited with {self.exit_codes}"
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
 
 
-def main(names):
-    counts = Counter()
-    for name, kind, outcome in survey(names or architectures()):
-        print(name, kind, outcome, flush=True)
-        counts[kind, outcome.partition(":")[0]] += 1
-    print(*(f"{kind}: {count} {word}" for (kind, word), count in sorted(counts.items())), sep="\n")
-    return sum(count for (_, word), count in counts.items() if word == "WRONG")
+@contextmanager
+def dividing():
+    """Yield a function that takes an architecture's name and returns `RankPair.divide`'s verdicts.
+
+    After a rank has crashed or hung, the next call starts a new pair, so one fault fails one test.
+    """
+    pair = None
+
+    def divide(name):
+        nonlocal pair
+        pair = pair or RankPair(tempfile.mkdtemp(dir=scratch))
+        try:
+            return pair.divide(name)
+        except BaseException:
+            pair.kill()
+            pair = None
+            raise
+
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            yield divide
+            if pair:
+                pair.finish()
+        finally:
+            if pair:
+                pair.kill()
 
 
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+def survey(names):
+    """Yield (name, "pipeline" or "tensor", the verdict) for each way to divide each model."""
+    with dividing() as divide:
+        for name in names:
+            for kind, outcome in divide(name).items():
+                yield name, kind, outcome

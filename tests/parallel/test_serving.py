@@ -1,4 +1,4 @@
-"""Two ranks under a real `vllm serve`. `python -m tests.parallel.servers` has the full matrix."""
+"""Two ranks under a real `vllm serve`. test_servers.py has the long checks of several workers."""
 
 import pytest
 
@@ -15,7 +15,11 @@ def hybrid(tmp_path_factory):
     return folder, matching.from_one_worker(folder)
 
 
-@pytest.mark.parametrize("flags", [["-pp=2"], ["-tp=2", NGRAM]], ids=["pipeline", "tensor"])
+@pytest.mark.parametrize(
+    "flags",
+    [["-pp=2"], pytest.param(["-tp=2", NGRAM], marks=pytest.mark.slow)],
+    ids=["pipeline", "tensor"],
+)
 def test_two_ranks_answer_as_one(hybrid, flags):
     folder, expected = hybrid
     with serving(folder, BACKENDS[-1], *flags, *matching.FLAGS) as server:

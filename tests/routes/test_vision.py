@@ -1,15 +1,9 @@
-"""Images through a real server and the OpenAI client, against transformers.
-
-python -m tests.routes.vision [smolvlm | text_only | a name from tests.support.pictures ...]
-"""
+"""Images through a real server and the OpenAI client, against transformers."""
 
 import base64
 import io
 import json
-import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import openai
@@ -20,6 +14,8 @@ import transformers
 from tests.support import pictures
 from tests.support.pictures import picture, words
 from tests.support.server import SMOL, serving
+
+pytestmark = pytest.mark.routes
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 RED, BLUE = picture("red"), picture("blue")
@@ -48,11 +44,13 @@ def ask(server, *parts, max_tokens=4, **fields):
 
 
 def compare(reply, model, processor, *parts, **options):
-    """The largest difference in a logprob, and whether transformers would choose those tokens."""
+    """Assert that a reply has transformers' prompt and logprobs.
+
+    Return the largest difference in a logprob, and whether transformers would choose those tokens.
+    """
     kinds = ["text" if isinstance(part, str) else "image" for part in parts]
-    messages = [
-        {"role": "user", "content": [{"type": k, k: x} for k, x in zip(kinds, parts, strict=True)]}
-    ]
+    content = [{"type": kind, kind: part} for kind, part in zip(kinds, parts, strict=True)]
+    messages = [{"role": "user", "content": content}]
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     images = [part for part in parts if not isinstance(part, str)]
     inputs = processor(text=[text], images=[images], return_tensors="pt", **options)
@@ -71,54 +69,55 @@ def compare(reply, model, processor, *parts, **options):
 
 
 def refusal(server, *parts):
+    """Assert that the request is refused as the client's fault, and describe the error."""
     with pytest.raises(openai.APIStatusError) as error:
         ask(server, *parts)
     assert error.value.status_code in (400, 422), error.value
     return f"HTTP {error.value.status_code}, {error.value.body['message']}"
 
 
-def smolvlm():
+def test_smolvlm_answers_beside_damaged_images(record_property):
     size = {"size": {"longest_edge": 512}}  # One tile. Its default of 17 takes a CPU minutes.
     flags = ["--dtype=float32", "--max-model-len=2048", f"--mm-processor-kwargs={json.dumps(size)}"]
     parts = (picture("red", size=(300, 300)), "What colour is the circle?")
     with serving(SMOLVLM, "portable", *flags) as server, ThreadPoolExecutor() as others:
         other = others.submit(ask, server, *parts, max_tokens=12)
         for damaged in (b"not an image", encoded(RED)[:100]):
-            yield refusal(server, damaged, "What is this?")
+            record_property("refusal", refusal(server, damaged, "What is this?"))
         reply = other.result()
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM)
     error, is_same = compare(reply, model, processor, *parts, **size)
+    record_property("reply", reply.choices[0].message.content)
+    record_property("logprobs within", f"{error:.1g}")
     assert is_same and "red" in reply.choices[0].message.content.lower()
-    yield f"{reply.choices[0].message.content!r} as in transformers, logprobs within {error:.1g}"
 
 
-def text_only():
+def test_a_text_only_model_refuses_an_image(record_property):
     with serving(SMOL, "portable", "--max-model-len=256") as server:
-        yield refusal(server, RED, "What is this?")
+        record_property("refusal", refusal(server, RED, "What is this?"))
         assert ask(server, "Hello").choices[0].message.content
 
 
-def tiny(name, *flags):
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        *(pytest.param(name, (), id=name) for name in pictures.MODELS),
+        pytest.param("qwen3_vl", ("--pipeline-parallel-size=2",), id="pipeline"),
+        pytest.param("qwen3_5", ("--tensor-parallel-size=2",), id="tensor"),
+    ],
+)
+def test_a_tiny_model_and_its_prefix_cache(name, flags, tmp_path, record_property):
     flags += ("--dtype=float32", "--max-model-len=1024", "--block-size=16")
     start, end = words(0, 37), words(1, 60)
-    with tempfile.TemporaryDirectory() as folder:
-        theirs = pictures.save(Path(folder), name)
-        with serving(folder, "portable", "--max-num-batched-tokens=80", *flags) as server:
-            hits, errors = [], []
-            for parts in ((start, RED, end), (start, RED, end, BLUE, "w01"), (start, BLUE, end)):
-                reply = ask(server, *parts, allowed_token_ids=list(range(8, 108)))
-                errors.append(compare(reply, *theirs, *parts)[0])
-                hits.append(reply.usage.prompt_tokens_details.cached_tokens)
-    assert hits[1] > 37 + 36 and hits[2] <= 37, hits
-    yield f"logprobs within {max(errors):.1g}; cached tokens {hits}"
-
-
-if __name__ == "__main__":
-    checks = {"smolvlm": smolvlm, "text_only": text_only}
-    checks |= {name: lambda name=name: tiny(name) for name in pictures.MODELS}
-    checks["pipeline"] = lambda: tiny("qwen3_vl", "--pipeline-parallel-size=2")
-    checks["tensor"] = lambda: tiny("qwen3_5", "--tensor-parallel-size=2")
-    for name in sys.argv[1:] or checks:
-        for line in checks[name]():
-            print(f"{name}: {line}", flush=True)
+    model, processor = pictures.save(tmp_path, name)
+    hits, errors = [], []
+    with serving(tmp_path, "portable", "--max-num-batched-tokens=80", *flags) as server:
+        for parts in ((start, RED, end), (start, RED, end, BLUE, "w01"), (start, BLUE, end)):
+            reply = ask(server, *parts, allowed_token_ids=list(range(8, 108)))
+            errors.append(compare(reply, model, processor, *parts)[0])
+            hits.append(reply.usage.prompt_tokens_details.cached_tokens)
+    record_property("logprobs within", f"{max(errors):.1g}")
+    record_property("cached tokens", hits)
+    # The second prompt hits the 37 words and the image. The third has another image after them.
+    assert hits[1] > 37 + 36 and hits[2] <= 37
