@@ -1,30 +1,32 @@
-// Causal attention over pages, with an online softmax and no score array.
+// Causal attention over the paged KV cache. It uses an online softmax, so it never holds the
+// whole score matrix.
 //
-// A job is a few consecutive tokens of one sequence against a range of its keys.
-// Its query rows are those tokens times the GROUP query heads of one KV head. A
-// threadgroup takes 8 * FRAGMENTS of these rows, and loads each key and value
-// once for all of them. Its SPLITS SIMD groups divide the head's dimensions.
+// A job is a few consecutive tokens of one sequence against a range of its keys. The job has a
+// query row for each of its tokens in each of the GROUP query heads that share one KV head. A
+// threadgroup takes FRAGMENTS fragments of 8 such rows, and loads each key and value once for all
+// of them. Its SPLITS SIMD groups divide the head's dimensions among themselves.
 //
-// queries  [tokens, KV_HEADS * GROUP, QUERY_SIZE], of any float type
-// keys, values  [tokens, KV_HEADS, size], read if WRITES. Each job then has one token,
-//          which is not in its page yet, and which the job with its position stores.
-// tables   the step's block tables, end to end
-// jobs     [jobs, 8], the fields named below
-// scoring  (scale, soft cap)
-// sinks    [KV_HEADS * GROUP], read if SINKS
-// outputs  [rows, KV_HEADS * GROUP, OUTPUT_SIZE] of Out, normalised over the job's keys
-// weights  [rows, KV_HEADS * GROUP], the log of each softmax denominator, for merging
-// grid     (32 * SPLITS * jobs, row tiles, KV_HEADS)
+// queries       [tokens, KV_HEADS * GROUP, QUERY_SIZE], of any float type
+// keys, values  [tokens, KV_HEADS, size], read only if WRITES. Each job then has one token, which
+//               is not in the cache yet. The job whose key range includes it stores it.
+// block_tables  the block tables of all the step's sequences, concatenated
+// jobs          [jobs, 8], with the columns of `_JobColumns` in jobs.py
+// attn_params   (scale, soft cap). The cap is applied only if SOFT_CAP.
+// sinks         [KV_HEADS * GROUP], read only if SINKS
+// outputs       [output rows, KV_HEADS * GROUP, OUTPUT_SIZE] of Out, normalised over the job's keys
+// lse           [output rows, KV_HEADS * GROUP], the log-sum-exp of the scores, for merge.metal
+// grid          (32 * SPLITS * jobs, tiles of query rows, KV_HEADS)
 //
-// Queries meet a row's first QUERY_SIZE elements, and the values are the OUTPUT_SIZE
-// from VALUE_AT. WINDOW is 0 when attention has no window.
+// A cache row is a key followed by a value. Queries are scored against its first QUERY_SIZE
+// elements, and the output sums the OUTPUT_SIZE elements from VALUE_AT on. If LATENT (MLA), the
+// whole row serves as the key and its first part as the value. WINDOW is the sliding window, or 0.
 
 constexpr int WIDTH = KEY_SIZE + VALUE_SIZE;
 constexpr int QUERY_SIZE = LATENT ? WIDTH : KEY_SIZE;
 constexpr int OUTPUT_SIZE = LATENT ? KEY_SIZE : VALUE_SIZE;
 constexpr int VALUE_AT = LATENT ? 0 : KEY_SIZE;
 constexpr int ROWS = 8 * FRAGMENTS;
-constexpr int KEYS = 32;  // keys in a tile
+constexpr int KEYS = 32;  // The main loop takes the keys in tiles of this many.
 constexpr int KEY_FRAGMENTS = KEYS / 8;
 // A chunk is 16 dimensions: one vector of 4 for each lane of a fragment row.
 constexpr int KEY_CHUNKS = (QUERY_SIZE + 16 * SPLITS - 1) / (16 * SPLITS);
@@ -56,24 +58,28 @@ if (first_row > last_row) {
   return;
 }
 
-// The keys that any of these rows sees. Table entries outside them may be stale.
+// The threadgroup's query rows see only the keys at positions [begin, end). Block table entries
+// outside that range may be stale, so they must not be read.
 const int begin =
     WINDOW > 0 ? max(job_begin, first_position + first_row / GROUP - WINDOW + 1) : job_begin;
 const int end = min(job_end, first_position + min(first_row + ROWS - 1, last_row) / GROUP + 1);
 
-// Nothing reads this slot back in this launch: the loop takes the new token from the inputs.
+// Store the new token's key and value. The write needs no barrier, because the main loop takes
+// that token from the inputs and never reads its slot in this launch.
 const long fresh = long(first_token) * KV_HEADS + kv_head;
 const device T* fresh_key = keys + fresh * QUERY_SIZE;
 const device T* fresh_value = values + fresh * OUTPUT_SIZE;
 if (WRITES && first_row == 0 && first_position < job_end) {
-  device T* row = ROW(tables[table + first_position / BLOCK], kv_head, first_position % BLOCK);
+  device T* row =
+      ROW(block_tables[table + first_position / BLOCK], kv_head, first_position % BLOCK);
   for (int dim = 32 * split + lane; dim < WIDTH; dim += 32 * SPLITS) {
     row[dim] = dim < VALUE_AT ? fresh_key[dim] : fresh_value[dim - VALUE_AT];
   }
 }
 
-// Load the queries, transposed. A dot product may take its dimensions in any order, so they
-// follow the order in which the keys' vectors fill the fragments. Spare rows repeat the last.
+// Load the queries, scaled and transposed. A dot product may take its dimensions in any order, so
+// they follow the order in which the keys' vectors fill the fragments. Rows past the end of the
+// job repeat its last row.
 float2 query[FRAGMENTS][KEY_CHUNKS][2];
 UNROLL for (int f = 0; f < FRAGMENTS; f++) {
   UNROLL for (int e = 0; e < 2; e++) {
@@ -83,22 +89,23 @@ UNROLL for (int f = 0; f < FRAGMENTS; f++) {
     UNROLL for (int c = 0; c < KEY_CHUNKS; c++) {
       UNROLL for (int h = 0; h < 2; h++) {
         const int dim = (split * KEY_CHUNKS + c) * 16 + lane_row / 2 * 4 + 2 * h + lane_row % 2;
-        query[f][c][h][e] = dim < QUERY_SIZE ? scoring[0] * float(queries[at + dim]) : 0.0f;
+        query[f][c][h][e] = dim < QUERY_SIZE ? attn_params[0] * float(queries[at + dim]) : 0.0f;
       }
     }
   }
 }
 
-// From here on, a lane follows query row 8 * f + lane_row of each fragment f.
+// The running state of the online softmax, in which `peak` is the largest score so far. From here
+// on, a lane works on query row 8 * f + lane_row of each fragment f.
 float peak[FRAGMENTS];
-float total[FRAGMENTS];  // this lane's share of the denominator
+float total[FRAGMENTS];  // This is the lane's part of the softmax denominator.
 float2 output[FRAGMENTS][VALUE_CHUNKS][2];
 UNROLL for (int f = 0; f < FRAGMENTS; f++) {
   peak[f] = NO_SCORE;
   total[f] = 0.0f;
   if (SINKS && owns_sink) {
     peak[f] = float(sinks[kv_head * GROUP + (first_row + 8 * f + lane_row) % GROUP]);
-    total[f] = 0.25f;  // four lanes share a row
+    total[f] = 0.25f;  // The sink adds 1 in all, split among the four lanes of a row.
   }
   UNROLL for (int c = 0; c < VALUE_CHUNKS; c++) {
     output[f][c][0] = float2(0.0f);
@@ -107,13 +114,15 @@ UNROLL for (int f = 0; f < FRAGMENTS; f++) {
 }
 
 for (int tile = begin; tile < end; tile += KEYS) {
-  // Score: this SIMD group's dimensions of every key against every row. Lanes past
-  // the end repeat the last key, since an unused slot may hold NaN.
-  const device T* value_rows[KEY_FRAGMENTS];  // from the value on, unless they are quantized
+  // Score: multiply each key of the tile with each query row, over this SIMD group's dimensions.
+  // Lanes past the end repeat the last key, since an unused slot may hold NaN. `value_rows` points
+  // at each key's value, or at the start of its cache row if the cache is quantized.
+  const device T* value_rows[KEY_FRAGMENTS];
   UNROLL for (int k = 0; k < KEY_FRAGMENTS; k++) {
     if (tile + 8 * k < end) {
       const int position = min(tile + 8 * k + lane_row, end - 1);
-      const device T* key_row = ROW(tables[table + position / BLOCK], kv_head, position % BLOCK);
+      const device T* key_row =
+          ROW(block_tables[table + position / BLOCK], kv_head, position % BLOCK);
       value_rows[k] = key_row + (BITS == 0 ? VALUE_AT : 0);
       if (WRITES && position == first_position) {
         key_row = fresh_key;
@@ -162,7 +171,7 @@ for (int tile = begin; tile < end; tile += KEYS) {
             score += partial_scores[(s * ROWS + 8 * f + lane_row) * KEYS + key];
           }
           if (SOFT_CAP) {
-            score = scoring[1] * precise::tanh(score / scoring[1]);
+            score = attn_params[1] * precise::tanh(score / attn_params[1]);
           }
         }
         share[f][k][e] = score;
@@ -188,7 +197,7 @@ for (int tile = begin; tile < end; tile += KEYS) {
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
-  // Accumulate: this SIMD group's dimensions of the values.
+  // Accumulate: add the weighted values to the output, over this SIMD group's dimensions.
   UNROLL for (int k = 0; k < KEY_FRAGMENTS; k++) {
     if (tile + 8 * k < end) {
       float2 scaling = float2(0.0f);
@@ -210,7 +219,8 @@ for (int tile = begin; tile < end; tile += KEYS) {
   }
 }
 
-// Store. A row that saw none of the job's keys gets zeros, and no weight in the merge.
+// Store the normalised output. A row that saw none of the job's keys gets zeros, and an `lse` of
+// NO_SCORE, which gives it no weight in the merge.
 UNROLL for (int f = 0; f < FRAGMENTS; f++) {
   const float denominator = row_sum(total[f]);
   const int row = first_row + 8 * f + lane_row;
@@ -219,7 +229,7 @@ UNROLL for (int f = 0; f < FRAGMENTS; f++) {
     const bool empty = denominator == 0.0f;
     const float inverse = empty ? 0.0f : 1.0f / denominator;
     if (split == 0 && lane_column == 0) {
-      weights[at] = empty ? NO_SCORE : peak[f] + precise::log(denominator);
+      lse[at] = empty ? NO_SCORE : peak[f] + precise::log(denominator);
     }
     UNROLL for (int c = 0; c < VALUE_CHUNKS; c++) {
       const int dim = (split * VALUE_CHUNKS + c) * 16 + 2 * lane_column;

@@ -1,4 +1,7 @@
-"""Which kernels a step's attention launches, and how. Its layers share the answer."""
+"""Decides which kernels compute a step's attention, and with which templates and grids.
+
+The decision depends only on the step and on a layer's format, so like layers share it.
+"""
 
 import functools
 from typing import NamedTuple
@@ -16,26 +19,40 @@ from metal_plugin.kernels.jobs import (
 from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.shaders import Launch, Template, page_template
 
-MAX_HEAD_SIZE = 1024  # at which merge.metal fills the 32 KB of threadgroup memory
-_MERGE_SPLITS = 8
+MAX_HEAD_SIZE = 1024  # At this size, merge.metal fills the 32 KB of threadgroup memory.
+_MERGE_SPLITS = 8  # The number of SIMD groups in a threadgroup of merge.metal.
 
 
-class Attention(NamedTuple):
+class AttentionLaunch(NamedTuple):
+    """A launch of attend.metal, and the launch of merge.metal that may have to follow it."""
+
     attend: Launch
-    inputs: tuple[mx.array, ...]  # its tables, jobs and scoring
-    unused: mx.array  # for an input that this variant does not read
-    merge: Launch | None
-    parts: mx.array | None
+    inputs: tuple[mx.array, ...]  # The shader's `block_tables`, `jobs` and `attn_params`.
+    placeholder: mx.array  # This is bound to any input that the kernel variant does not read.
+    merge: Launch
+    merge_table: mx.array | None  # If this is None, `attend` gives the final output.
+
+
+class _Variant(NamedTuple):
+    """The arguments of attend.metal that are the same in every step."""
+
+    template: Template
+    attn_params: mx.array  # The shader's input of that name, which is (scale, soft_cap).
+    placeholder: mx.array
 
 
 def shaders_attend(layout: PageFormat) -> bool:
-    """Whether attend.metal takes these heads. It loads four elements at a time."""
+    """Return whether attend.metal supports these head sizes. It loads four elements at a time."""
     sizes = (layout.head_size, layout.head_size_v)
     return all(0 < size <= MAX_HEAD_SIZE and size % 4 == 0 for size in sizes)
 
 
-def can_write(layout: PageFormat, attn_params: AttentionParams) -> bool:
-    """Whether attend.metal can also store a decode's keys. Under 8, they would be `constant`."""
+def can_fuse_write(layout: PageFormat, attn_params: AttentionParams) -> bool:
+    """Return whether attend.metal can also store a decode's keys and values, saving a launch.
+
+    The kernel points at new and at cached keys through the same `device` pointer. With a head size
+    under 8, MLX could bind the new ones as `constant` memory, which would not compile.
+    """
     return (
         not (attn_params.latent or layout.bits) and min(layout.head_size, layout.head_size_v) >= 8
     )
@@ -46,73 +63,79 @@ def attention_launches(
     layout: PageFormat,
     page_words: int,
     attn_params: AttentionParams,
-    writes: bool,
-) -> list[Attention | int]:
-    """In the order of the rows. An integer is a span to gather for MLX's own attention."""
-    template, constants, unused = _variant(layout, attn_metadata.block_size, attn_params)
-    heads, size = (
-        attn_params.num_heads,
-        layout.head_size if attn_params.latent else layout.head_size_v,
-    )
-    widest = max(layout.head_size + attn_params.latent * layout.head_size_v, size)
+    fuses_write: bool,
+) -> list[AttentionLaunch | int]:
+    """Return the launches that compute a step's attention, in the order of the step's tokens.
 
-    def launches(jobs: Jobs) -> Attention:
-        rows = jobs.max_tokens * heads // layout.num_kv_heads
-        fragments, splits = _tiling(widest, rows if jobs.max_tokens <= MAX_DECODE_TOKENS else 16)
-        dtype = layout.dtype if jobs.parts is None else mx.float32
-        attend = Launch(
-            "attend",
-            page_words,
-            [
-                *template,
-                ("FRAGMENTS", fragments),
-                ("SPLITS", splits),
-                ("Out", dtype),
-                ("WRITES", writes),
-            ],
-            (32 * splits * jobs.num_jobs, -(-rows // (8 * fragments)), layout.num_kv_heads),
-            [
-                ((jobs.num_outputs, heads, 1, size), dtype),
-                ((max(jobs.num_outputs, 8), heads), mx.float32),
-            ],
-            (32 * splits, 1, 1),
+    All decodes share one launch. If MLX has a fused kernel for the prefills, each of them appears
+    as its span index, for the caller to gather and pass to MLX. Otherwise they share one launch.
+    """
+    variant = _variant(layout, attn_metadata.block_size, attn_params)
+    num_heads, num_kv_heads = attn_params.num_heads, layout.num_kv_heads
+    query_size = layout.head_size + attn_params.latent * layout.head_size_v
+    output_size = layout.head_size if attn_params.latent else layout.head_size_v
+
+    def launch_for(jobs: Jobs) -> AttentionLaunch:
+        # A query row is one token in one of the query heads that share a KV head.
+        num_rows = jobs.max_tokens * num_heads // num_kv_heads
+        num_fragments, num_splits = _tiling(
+            max(query_size, output_size), num_rows if jobs.max_tokens <= MAX_DECODE_TOKENS else 16
         )
+        output_dtype = layout.dtype if jobs.merge_table is None else mx.float32
+        template: Template = [
+            *variant.template,
+            ("FRAGMENTS", num_fragments),
+            ("SPLITS", num_splits),
+            ("Out", output_dtype),
+            ("WRITES", fuses_write),
+        ]
+        grid = (32 * num_splits * jobs.num_jobs, -(-num_rows // (8 * num_fragments)), num_kv_heads)
+        outputs = [
+            ((jobs.num_outputs, num_heads, 1, output_size), output_dtype),
+            # `lse` has at least 8 elements, so that merge.metal never gets it as `constant` memory.
+            ((max(jobs.num_outputs, 8), num_heads), mx.float32),
+        ]
+        attend = Launch("attend", page_words, template, grid, outputs, (32 * num_splits, 1, 1))
         merge = Launch(
             "merge",
             None,
-            [("T", layout.dtype), ("HEADS", heads), ("SIZE", size), ("SPLITS", _MERGE_SPLITS)],
-            (32 * _MERGE_SPLITS, heads, jobs.num_tokens),
-            [((jobs.num_tokens, heads, 1, size), layout.dtype)],
+            [
+                ("T", layout.dtype),
+                ("HEADS", num_heads),
+                ("SIZE", output_size),
+                ("SPLITS", _MERGE_SPLITS),
+            ],
+            (32 * _MERGE_SPLITS, num_heads, jobs.num_tokens),
+            [((jobs.num_tokens, num_heads, 1, output_size), layout.dtype)],
         )
-        inputs = (attn_metadata.flat_block_tables, jobs.table, constants)
-        return Attention(attend, inputs, unused, None if jobs.parts is None else merge, jobs.parts)
+        inputs = (attn_metadata.flat_block_tables, jobs.table, variant.attn_params)
+        return AttentionLaunch(attend, inputs, variant.placeholder, merge, jobs.merge_table)
 
-    plans: list[Attention | int] = []
+    launches: list[AttentionLaunch | int] = []
     if num_decodes := attn_metadata.cached(count_decodes):
-        plans.append(
-            launches(decode_jobs(attn_metadata, attn_params.sliding_window, layout.num_kv_heads))
-        )
-    if prefills := range(num_decodes, len(attn_metadata.block_tables)):
-        plans += (
-            prefills if mlx_fuses(layout, attn_params) else [launches(prefill_jobs(attn_metadata))]
-        )
-    return plans
+        jobs = decode_jobs(attn_metadata, attn_params.sliding_window, num_kv_heads)
+        launches.append(launch_for(jobs))
+    if prefill_spans := range(num_decodes, len(attn_metadata.block_tables)):
+        if mlx_fuses(layout, attn_params):
+            launches += prefill_spans
+        else:
+            launches.append(launch_for(prefill_jobs(attn_metadata)))
+    return launches
 
 
 def mlx_fuses(layout: PageFormat, attn_params: AttentionParams) -> bool:
-    """Whether MLX has a prefill kernel for this on Metal."""
-    size = layout.head_size
-    if attn_params.soft_cap or attn_params.latent or size != layout.head_size_v:
+    """Return whether MLX has a fused Metal kernel for the prefill of this kind of attention."""
+    head_size = layout.head_size
+    if attn_params.soft_cap or attn_params.latent or head_size != layout.head_size_v:
         return False
-    # In float32, MLX's tiles for the largest heads would not fit threadgroup memory.
-    return size in (64, 72, 80, 96, 128) or (size in (192, 256) and layout.dtype.size == 2)
+    # In float32, MLX's tiles for the largest heads would not fit in threadgroup memory.
+    return head_size in (64, 72, 80, 96, 128) or (
+        head_size in (192, 256) and layout.dtype.size == 2
+    )
 
 
 @functools.cache
-def _variant(
-    layout: PageFormat, block_size: int, attn_params: AttentionParams
-) -> tuple[Template, mx.array, mx.array]:
-    """The template that every step shares, the `scoring` input, and one that is not read."""
+def _variant(layout: PageFormat, block_size: int, attn_params: AttentionParams) -> _Variant:
     template: Template = [
         *page_template(layout, block_size),
         ("GROUP", attn_params.num_heads // layout.num_kv_heads),
@@ -121,17 +144,21 @@ def _variant(
         ("SOFT_CAP", bool(attn_params.soft_cap)),
         ("SINKS", attn_params.has_sinks),
     ]
-    return (
+    return _Variant(
         template,
-        mx.array([attn_params.scale, attn_params.soft_cap]),
-        mx.array([0] * 8, layout.dtype),
+        attn_params=mx.array([attn_params.scale, attn_params.soft_cap]),
+        placeholder=mx.array([0] * 8, layout.dtype),
     )
 
 
-def _tiling(size: int, rows: int) -> tuple[int, int]:
-    """The fragments of 8 query rows that a threadgroup takes, and its SIMD groups.
+def _tiling(head_size: int, num_rows: int) -> tuple[int, int]:
+    """Return the template arguments FRAGMENTS and SPLITS of attend.metal.
 
-    More SIMD groups mean fewer registers in each, but more partial scores for each to sum.
+    A threadgroup takes FRAGMENTS times 8 query rows, and divides the head's dimensions among
+    SPLITS SIMD groups. With more SIMD groups each needs fewer registers, but has more partial
+    scores to sum.
     """
-    fragments = 1 if rows <= 8 else 2 if rows <= 16 or size > 256 else 4
-    return fragments, 8 if size > (128 if fragments == 4 else 256) else min(4, -(-size // 32))
+    num_fragments = 1 if num_rows <= 8 else 2 if num_rows <= 16 or head_size > 256 else 4
+    if head_size > (128 if num_fragments == 4 else 256):
+        return num_fragments, 8
+    return num_fragments, min(4, -(-head_size // 32))

@@ -1,46 +1,52 @@
-// Compiled in front of every kernel. The other files here are function bodies:
-// MLX writes the signature, from the names that shaders.py gives it.
+// This header is compiled in front of every kernel. The other .metal files are function bodies,
+// for which MLX generates a signature from the input and output names in shaders.py.
 //
-// A slab is a run of pages, one for each block id, PAGE_WORDS 32-bit words apart.
-// An attention page is [KV_HEADS][BLOCK] rows, each a key and then a value, of T.
-// If BITS is not 0, a row holds codes of that many bits, and then two halves for
-// each group of them: an element is its code times the first, plus the second.
+// A slab is an array of pages, one for each block id, PAGE_WORDS 32-bit words apart. An attention
+// page is [KV_HEADS][BLOCK] cache rows of ROW_BYTES each, where BLOCK is the block size. A row is a
+// key of KEY_SIZE elements followed by a value of VALUE_SIZE elements, all of type T.
 //
-// `slab` is bound as a short read-only view of its start. MLX sees neither the
-// reads past it nor the writes, so every kernel that touches one takes `fence`
-// and emits `next_fence`, and MLX orders them through those.
+// If BITS is not 0, the cache is quantized. A row then holds a code of BITS bits for each element,
+// followed by a scale and a bias, both halves, for each group of KEY_GROUP or VALUE_GROUP elements.
+// An element is code * scale + bias.
+//
+// The input `slab` is bound as a short read-only view of the slab's start. MLX sees neither the
+// reads past that view nor the writes. So every kernel that touches a slab takes the input `fence`
+// and writes the output `next_fence`, and MLX orders the kernels by those.
 
 #include <metal_simdgroup_matrix>
 #include <metal_stdlib>
 
 using namespace metal;
 
-// Stands for minus infinity, whose difference with itself would be NaN.
+// The score of a masked key. It replaces minus infinity, whose difference with itself is NaN.
 constant constexpr float NO_SCORE = -1e38f;
-constant constexpr float HALF_LIMIT = 65504.0f;
-constant constexpr float LEAST_SCALE = 0.00006103515625f;  // the least normal half
+constant constexpr float HALF_LIMIT = 65504.0f;  // This is the largest finite half.
+constant constexpr float LEAST_SCALE = 0.00006103515625f;  // This is the smallest normal half.
 
 #define UNROLL _Pragma("clang loop unroll(full)")
 
+// Returns a writable pointer to the page of a block id.
 template <int PAGE_WORDS>
 inline device uint32_t* page_of(const device uint32_t* slab, int block) {
   return (device uint32_t*)slab + ulong(block) * ulong(PAGE_WORDS);
 }
 
-// One head's row at one offset of a block. A macro, since it reads a kernel's template.
+// Points at the cache row of one KV head for the token at `offset` in a block. This is a macro
+// because it uses the template arguments of the kernel that calls it.
 #define ROW(block, head, offset) \
   ((device T*)((device uchar*)page_of<PAGE_WORDS>(slab, block) + \
                ((head) * BLOCK + (offset)) * ROW_BYTES))
 
-// The scale and bias of a quantized row's element.
+// Points at the (scale, bias) pair for element `at` of a quantized cache row.
 #define SCALING(row, at) \
   ((device half2*)((device uchar*)(row) + (KEY_SIZE + VALUE_SIZE) * BITS / 8) + \
    ((at) < KEY_SIZE ? (at) / KEY_GROUP : KEY_SIZE / KEY_GROUP + ((at) - KEY_SIZE) / VALUE_GROUP))
 
-// Whether an element is the first of those that share them.
+// Tells whether element `at` of a cache row is the first of its quantization group.
 #define STARTS_GROUP(at) (((at) < KEY_SIZE ? (at) % KEY_GROUP : ((at) - KEY_SIZE) % VALUE_GROUP) == 0)
 
-// Elements [at, at + 4) of a row, where `at` is a multiple of 4.
+// Returns elements [at, at + 4) of a cache row as floats, where `at` is a multiple of 4. In a
+// quantized cache, `scaling` must be the (scale, bias) pair of their group.
 template <typename T, int BITS>
 inline float4 load_four(const device T* row, int at, float2 scaling) {
   if (BITS == 0) {
@@ -55,8 +61,8 @@ inline float4 load_four(const device T* row, int at, float2 scaling) {
   return four;
 }
 
-// c + a * b, for 8x8 matrices spread over a SIMD group. Each lane holds the two
-// elements at (fragment_row, fragment_column) and to the right of it.
+// Returns c + a * b for fragments, which are 8x8 matrices spread over a SIMD group. Each lane holds
+// two elements: the one at (fragment_row(lane), fragment_column(lane)) and the one to its right.
 inline float2 multiply_add(float2 a, float2 b, float2 c) {
   simdgroup_matrix<float, 8, 8> left, right, addend, sum;
   reinterpret_cast<thread float2&>(left.thread_elements()) = a;
@@ -74,7 +80,7 @@ inline int fragment_column(int lane) {
   return lane / 8 % 2 * 4 + lane % 2 * 2;
 }
 
-// Reductions over the four lanes that share a fragment row.
+// row_max and row_sum reduce over the four lanes that hold one row of a fragment.
 inline float row_max(float x) {
   x = max(x, simd_shuffle_xor(x, ushort(1)));
   return max(x, simd_shuffle_xor(x, ushort(8)));
@@ -85,7 +91,8 @@ inline float row_sum(float x) {
   return x + simd_shuffle_xor(x, ushort(8));
 }
 
-// One of those four loads a scale and bias for all of them.
+// Returns the (scale, bias) at `pair`. The four lanes that hold one row of a fragment need the same
+// pair, so one of them loads it and shares it with the others.
 inline float2 load_scaling(const device half2* pair, int lane) {
   float2 own = float2(0.0f);
   if ((lane & 9) == 0) {

@@ -1,6 +1,6 @@
-// Copies whole pages within a slab, whatever they hold.
+// Copies whole pages within a slab, whether they hold keys and values or recurrent state.
 //
-// pairs  [copies, 2]: source and destination block ids
+// pairs  [copies, 2], the source and destination block id of each copy
 // grid   (PAGE_WORDS, copies)
 
 const int word = int(thread_position_in_grid.x);

@@ -1,17 +1,20 @@
-// A few steps of the gated delta rule, on state that stays in its pages.
+// Runs the gated delta rule for a few tokens of each sequence, on state that stays in its pages.
 //
-// For each token, a head's state S [VALUE_SIZE, KEY_SIZE] decays by the gate, moves
-// its answer to the key a share `beta` of the way to the value, and answers the query.
-// A SIMD group keeps one row of S in registers.
+// Each head has a state S of shape [VALUE_SIZE, KEY_SIZE]. For each token:
+//   S = gate * S
+//   S = S + beta * outer(value - S @ key, key)
+//   output = S @ query
+// A SIMD group keeps one row of S in registers. In a page, the state is an array of T that starts
+// AT_WORD 32-bit words in.
 //
-// moves    [sequences, 2]: the block to read, negative for zeros, and the block to write,
-//          negative for none. In a page, the state of T starts AT_WORD words in.
-// length   (tokens of each sequence)
-// queries, keys  [sequences, length, KEY_HEADS, KEY_SIZE]
-// values, outputs  [sequences, length, HEADS, VALUE_SIZE]
-// gates    [sequences, length, HEADS, GATES], where GATES is 1 or KEY_SIZE
-// betas    [sequences, length, HEADS]
-// grid     (32, VALUE_SIZE, sequences * HEADS)
+// state_indices    [sequences, 2], the block id to read and the block id to write. A negative id
+//                  reads a state of zeros, or skips the write.
+// query_len        [1], the number of tokens of every sequence
+// queries, keys    [sequences, query_len, KEY_HEADS, KEY_SIZE]
+// values, outputs  [sequences, query_len, HEADS, VALUE_SIZE]
+// gates            [sequences, query_len, HEADS, GATES], where GATES is 1 or KEY_SIZE
+// betas            [sequences, query_len, HEADS]
+// grid             (32, VALUE_SIZE, sequences * HEADS)
 
 constexpr int PER_LANE = (KEY_SIZE + 31) / 32;
 
@@ -23,8 +26,8 @@ if (lane == 0 && row == 0 && head == 0 && sequence == 0) {
   next_fence[0] = fence[0];
 }
 
-const int before = moves[2 * sequence];
-const int after = moves[2 * sequence + 1];
+const int before = state_indices[2 * sequence];
+const int after = state_indices[2 * sequence + 1];
 const int own = (head * VALUE_SIZE + row) * KEY_SIZE;
 
 float state[PER_LANE];
@@ -36,12 +39,12 @@ UNROLL for (int i = 0; i < PER_LANE; i++) {
   }
 }
 
-for (int step = 0; step < length[0]; step++) {
-  const long token = long(sequence) * length[0] + step;
+for (int step = 0; step < query_len[0]; step++) {
+  const long token = long(sequence) * query_len[0] + step;
   const long at = token * HEADS + head;
   const long key_at = (token * KEY_HEADS + head / (HEADS / KEY_HEADS)) * KEY_SIZE;
 
-  // Decay, and recall what the state holds for this key.
+  // Decay the state by the gate, and compute this row's element of S @ key.
   float key[PER_LANE];
   float recalled = 0.0f;
   UNROLL for (int i = 0; i < PER_LANE; i++) {
@@ -53,7 +56,8 @@ for (int step = 0; step < length[0]; step++) {
   const float change =
       (float(values[at * VALUE_SIZE + row]) - simd_sum(recalled)) * float(betas[at]);
 
-  // Update, and answer. Spare lanes hold zeros throughout.
+  // Update the state, and compute this row's element of S @ query. Dimensions past KEY_SIZE hold
+  // zeros throughout, so they add nothing to the sums.
   float answer = 0.0f;
   UNROLL for (int i = 0; i < PER_LANE; i++) {
     state[i] += key[i] * change;

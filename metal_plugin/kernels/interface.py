@@ -1,4 +1,8 @@
-"""What the shaders and their plain-MLX twins both provide."""
+"""The cache formats, and the interface that both the shaders and their plain-MLX twins implement.
+
+A page is what one layer stores under one of vLLM's block ids: the keys and values of
+`block_size` tokens in an attention layer, or one sequence's state in a recurrent layer.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,46 +13,54 @@ import mlx.core as mx
 
 from metal_plugin.kernels.metadata import AttentionMetadata, StateIndices
 
-STATE_ALIGNMENT = 16  # bytes, of each array within a state page
+STATE_ALIGNMENT = 16  # Each array in a recurrent page starts at a multiple of this many bytes.
 
 
 class PageFormat(NamedTuple):
-    """What an attention layer stores for each token."""
+    """The shape and encoding of the keys and values that an attention layer stores per token."""
 
     num_kv_heads: int
     head_size: int
     head_size_v: int
     dtype: mx.Dtype
-    bits: int = 0  # of each element, if they are quantized
+    bits: int = 0  # The width of a quantized element, or 0 if elements are stored as `dtype`.
 
     @property
     def groups(self) -> tuple[int, int]:
-        """The elements of a key, and of a value, that share a scale. Keys have the outliers."""
-        return math.gcd(self.head_size, 32 if self.bits == 4 else 64), math.gcd(
-            self.head_size_v, 64
-        )
+        """The quantization group sizes of keys and of values.
+
+        The elements of a group share a scale and a bias. At 4 bits keys get smaller groups than
+        values, because keys have the outliers.
+        """
+        key_group_size = math.gcd(self.head_size, 32 if self.bits == 4 else 64)
+        return key_group_size, math.gcd(self.head_size_v, 64)
 
     @property
     def row_bytes(self) -> int:
-        """Of one head's key and value."""
+        """The size of one token's key and value in one KV head, with any scales and biases."""
         if not self.bits:
             return (self.head_size + self.head_size_v) * self.dtype.size
-        key_group, value_group = self.groups
-        num_groups = self.head_size // key_group + self.head_size_v // value_group
+        key_group_size, value_group_size = self.groups
+        num_groups = self.head_size // key_group_size + self.head_size_v // value_group_size
         return (self.head_size + self.head_size_v) * self.bits // 8 + 4 * num_groups
 
     @property
     def token_bytes(self) -> int:
+        """The size of one token's keys and values over all KV heads."""
         return self.num_kv_heads * self.row_bytes
 
 
 class DeltaRule(NamedTuple):
-    """Says that only mlx-lm's gated delta rule uses a state of [heads, value size, key size]."""
+    """Marks the array of a recurrent state that only mlx-lm's gated delta rule reads and writes.
 
-    array: int  # which of the layer's
-    key_heads: int
-    gates: int  # of a head: 1, or one for each dimension of the key
-    dtypes: tuple[mx.Dtype, ...]  # of the queries, keys, values, gates and betas
+    The array is [num_heads, value_size, key_size]. Because the model does nothing else with it,
+    a kernel can update it inside its page.
+    """
+
+    array: int  # The array's index in `StateFormat.shapes`.
+    key_heads: int  # The number of query and key heads, which divides the number of value heads.
+    gates: int  # The number of gates per head, which is either 1 or key_size.
+    dtypes: tuple[mx.Dtype, ...]  # The dtypes of the queries, keys, values, gates and betas.
 
 
 @dataclass(frozen=True)
@@ -61,46 +73,60 @@ class StateFormat:
 
     @property
     def offsets(self) -> list[int]:
-        """The byte at which each array starts in a page, and then the page's size."""
+        """The byte offset of each array in a page, followed by the size of the whole state."""
         offsets = [0]
         for shape, dtype in zip(self.shapes, self.dtypes, strict=True):
-            units = math.ceil(math.prod(shape) * dtype.size / STATE_ALIGNMENT)
-            offsets.append(offsets[-1] + units * STATE_ALIGNMENT)
+            num_units = math.ceil(math.prod(shape) * dtype.size / STATE_ALIGNMENT)
+            offsets.append(offsets[-1] + num_units * STATE_ALIGNMENT)
         return offsets
 
 
 class AttentionParams(NamedTuple):
-    """How queries meet keys. Attention is always causal."""
+    """The settings of one call of attention, which is always causal."""
 
-    num_heads: int  # of queries
+    num_heads: int  # The number of query heads.
     scale: float
-    sliding_window: int = 0  # a query sees this many keys, its own included; 0 is all of them
-    soft_cap: float = 0.0
+    # A query sees this many keys, including that of its own token. With 0 there is no window.
+    sliding_window: int = 0
+    soft_cap: float = 0.0  # Unless this is 0, a score s becomes soft_cap * tanh(s / soft_cap).
     has_sinks: bool = False
-    latent: bool = False  # MLA: queries meet key and value joined, and the key serves as value
+    # In multi-head latent attention (MLA), the cached "key" is the latent vector and the cached
+    # "value" is the rotary key. Queries are scored against the two concatenated, and the output
+    # is a weighted sum of the latent vectors.
+    latent: bool = False
 
     def first_visible(self, position: int) -> int:
+        """Return the position of the earliest key that a query at `position` attends to."""
         return max(0, position - self.sliding_window + 1) if self.sliding_window else 0
 
 
-NewKV = tuple[mx.array, mx.array]  # keys and values
+NewKV = tuple[mx.array, mx.array]  # The keys and the values that a step adds to the cache.
 
 
 class Pages(Protocol):
-    """One attention layer's pages. Arrays are [rows, heads, 1, size] unless said otherwise."""
+    """The KV cache of one attention layer.
+
+    Queries, keys, values and outputs are [num_tokens, heads, 1, head_size] unless a method says
+    otherwise. A `span` argument is an index into `attn_metadata.batch.spans`.
+    """
 
     layout: PageFormat
-    holds_scores: bool  # where MLX has no fused attention for the layer
+    # Whether `attend` materializes the whole score matrix when MLX has no fused kernel for the
+    # layer. The plain-MLX twin does, and the shaders never do.
+    holds_scores: bool
 
     def write(
         self, keys: mx.array, values: mx.array, attn_metadata: AttentionMetadata, span: int | None
     ) -> None:
-        """Store one span's rows, or with None those of the whole step."""
+        """Store the keys and values of one span, or of the whole step if `span` is None."""
 
     def gather(
         self, attn_metadata: AttentionMetadata, span: int, start: int, stop: int
     ) -> tuple[mx.array, mx.array]:
-        """One sequence's keys and values at some positions, as [1, heads, positions, size]."""
+        """Return a copy of one sequence's keys and values at positions [start, stop).
+
+        Each is [1, num_kv_heads, stop - start, head_size], and is dequantized.
+        """
 
     def attend(
         self,
@@ -110,29 +136,52 @@ class Pages(Protocol):
         sinks: mx.array | None,
         new_kv: NewKV | None = None,
     ) -> mx.array:
-        """Attention for every row of the step. It also writes their keys, if given them."""
+        """Return the attention output of every token of the step, each over its own sequence.
+
+        If `new_kv` is given, this call also stores it. Otherwise the step's keys and values must
+        have been written already. `sinks` is [num_heads].
+        """
 
 
 class States(Protocol):
-    """One recurrent layer's pages. Arrays are [sequences, *shape]."""
+    """The state cache of one recurrent layer.
 
-    def read(self, state_indices: StateIndices, array: int) -> mx.array: ...
+    A state consists of several arrays, and `array` is an index into `StateFormat.shapes`. Arrays
+    are passed in and out as [num_seqs, *shape].
+    """
 
-    def write(self, state_indices: StateIndices, array: int, state: mx.array) -> None: ...
+    def read(self, state_indices: StateIndices, array: int) -> mx.array:
+        """Return one array of the states in the blocks `state_indices.src`."""
+
+    def write(self, state_indices: StateIndices, array: int, state: mx.array) -> None:
+        """Store one array of the states in the blocks `state_indices.dst`."""
 
     def delta_rule(self, state_indices: StateIndices, inputs: Sequence[mx.array]) -> mx.array:
-        """Read, update and write that rule's array. Takes and gives what mlx-lm's rule does."""
+        """Run the gated delta rule on the stored state, and store the updated state.
+
+        `inputs` are the queries, keys, values, gates and betas, shaped as for mlx-lm's
+        `gated_delta_ops`. The result is [num_seqs, query_len, num_heads, value_size].
+        """
 
 
 class Storage(Protocol):
-    """Owns the memory behind all pages. Layers that name the same slab may overlay each other."""
+    """The owner of the memory behind the pages of all layers.
 
-    def pages(self, slab: int, page_bytes: int, layout: PageFormat, block_size: int) -> Pages: ...
+    A slab holds one page of `page_bytes` for every block id. Layers that pass the same `slab`
+    number may share that memory, so they must never use the same block id at the same time.
+    """
 
-    def states(self, slab: int, page_bytes: int, layout: StateFormat) -> States: ...
+    def pages(self, slab: int, page_bytes: int, layout: PageFormat, block_size: int) -> Pages:
+        """Create the KV cache of one attention layer."""
+
+    def states(self, slab: int, page_bytes: int, layout: StateFormat) -> States:
+        """Create the state cache of one recurrent layer."""
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
-        """Copy (source, destination) blocks, in every layer."""
+        """Copy the pages of every layer for each pair of (source, destination) block ids."""
 
     def submit(self, *results: mx.array) -> mx.array:
-        """Start computing these and every write so far. Evaluate what this returns to wait."""
+        """Start evaluating `results` and all the cache writes so far, without waiting for them.
+
+        Return an array that the caller evaluates when it wants to wait for the step.
+        """

@@ -1,7 +1,12 @@
-"""Divides a step's attention into the jobs that attend.metal runs."""
+"""Divides the attention of a step into the jobs that attend.metal runs.
+
+A job is a few consecutive query tokens of one sequence against one range of its keys. A decode
+has too few tokens to fill the GPU, so its keys are split into partitions with one job each, and
+merge.metal combines their outputs. A prefill is split by tokens instead, and needs no merge.
+"""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -9,97 +14,163 @@ import numpy as np
 from metal_plugin.input_batch import cumulative, ranges
 from metal_plugin.kernels.metadata import AttentionMetadata, shader_ints
 
-# A span up to this long is a decode: one job takes all its tokens, and its keys are partitioned.
+# A span of up to this many tokens counts as a decode, and each of its jobs takes all its tokens.
 MAX_DECODE_TOKENS = 8
-# Partitions start at multiples of this, so a row's result does not depend on its batch mates.
+# The number of keys in a partition of a decode. Partitions start at fixed positions, so that a
+# token's result does not depend on what else is in the batch.
 PARTITION = 256
-# A longer span fills the GPU with its own tokens, in jobs of this many.
+# The number of query tokens in a job of a prefill.
 PREFILL_TOKENS = 16
 
 
+class _JobColumns(NamedTuple):
+    """The columns of the job table, in the order in which attend.metal reads them.
+
+    Each is [num_jobs].
+    """
+
+    first_token: np.ndarray  # The index in the step of the job's first query token.
+    num_tokens: np.ndarray
+    first_position: np.ndarray  # The position of the job's first query token in its sequence.
+    block_table_start: np.ndarray  # The start of the sequence's table in `flat_block_tables`.
+    key_start: np.ndarray  # The job covers the keys at positions [key_start, key_stop).
+    key_stop: np.ndarray
+    first_output: np.ndarray  # The output row that the job's first query token is written to.
+    owns_sink: np.ndarray  # This is set in one job per token, so that a sink is counted once.
+
+
+_NUM_COLUMNS = len(_JobColumns._fields)
+_POSITION_COLUMN = _JobColumns._fields.index("first_position")
+
+
 class Jobs(NamedTuple):
-    table: mx.array  # [jobs, 8], as attend.metal reads it
+    """The jobs of one launch of attend.metal."""
+
+    table: mx.array  # The flattened [num_jobs, 8] table whose columns are `_JobColumns`.
     num_jobs: int
-    max_tokens: int  # of any one job
-    num_tokens: int  # that the jobs cover
-    num_outputs: int  # rows that the jobs write
-    parts: mx.array | None = None  # for merge.metal, if any token has several outputs
+    max_tokens: int  # The largest number of query tokens in one job.
+    num_tokens: int  # The number of query tokens that the jobs cover together.
+    num_outputs: int  # The number of output rows, which is one per token and partition.
+    # The flattened [num_tokens, 3] table for merge.metal, or None if each token has one output.
+    merge_table: mx.array | None = None
+
+
+class _DecodeJobs(NamedTuple):
+    """The part of a step's decode `Jobs` that does not depend on the tokens' exact positions."""
+
+    table: np.ndarray  # The flattened job table, read-only, with zeros for the positions.
+    first_tokens: np.ndarray  # The index in the step of each job's first query token.
+    max_tokens: int
+    num_tokens: int
+    num_outputs: int
+    merge_table: mx.array | None
 
 
 def count_decodes(attn_metadata: AttentionMetadata) -> int:
+    """Return the number of decode spans. Spans are sorted by length, so these come first."""
     return sum(span.query_len <= MAX_DECODE_TOKENS for span in attn_metadata.batch.spans)
 
 
-def decode_jobs(attn_metadata: AttentionMetadata, window: int, num_heads: int) -> Jobs:
-    """One job for each partition of each decode's visible keys."""
-    size = PARTITION if num_heads > 1 else PARTITION // 2  # Each KV head has its threadgroups.
+def decode_jobs(attn_metadata: AttentionMetadata, sliding_window: int, num_kv_heads: int) -> Jobs:
+    """Return one job for each partition of the keys that each decode span can see."""
+    # A job gets threadgroups for each KV head, so with one head it takes more to fill the GPU.
+    partition_size = PARTITION if num_kv_heads > 1 else PARTITION // 2
+    # These are plain tuples because they are built and hashed for every request in every step.
     extents = tuple(
         (
-            len(table),
-            length,
-            max(position - window + 1, 0) // size if window else 0,
-            (position + length - 1) // size,
+            len(block_table),
+            query_len,
+            max(span.num_computed_tokens - sliding_window + 1, 0) // partition_size
+            if sliding_window
+            else 0,
+            (span.num_computed_tokens + query_len - 1) // partition_size,
         )
-        for (position, length, _, _), table in zip(
+        for span, block_table in zip(
             attn_metadata.batch.spans, attn_metadata.block_tables, strict=True
         )
-        if length <= MAX_DECODE_TOKENS
+        if (query_len := span.query_len) <= MAX_DECODE_TOKENS
     )
-    table, rows, rest = _partitioned(extents, size)
-    table[2::8] = attn_metadata.batch.positions_np[rows]
-    return Jobs(mx.array(table), *rest)
+    cached = _partitioned(extents, partition_size)
+    table = cached.table.copy()  # All the engines of a process share the cached table.
+    table[_POSITION_COLUMN::_NUM_COLUMNS] = attn_metadata.batch.positions_np[cached.first_tokens]
+    return Jobs(
+        mx.array(table),
+        len(cached.first_tokens),
+        cached.max_tokens,
+        cached.num_tokens,
+        cached.num_outputs,
+        cached.merge_table,
+    )
 
 
-@functools.lru_cache(maxsize=8)  # From one step to the next, only the positions usually change.
+@functools.lru_cache(maxsize=8)
 def _partitioned(
-    extents: tuple[tuple[int, ...], ...], size: int
-) -> tuple[np.ndarray, np.ndarray, tuple[Any, ...]]:
-    """The table without positions, each job's first row, and the other fields of `Jobs`."""
-    table_lengths, lengths, first, last = np.array(extents).T
-    query_start_loc, counts = cumulative(lengths), last - first + 1
-    span = np.arange(len(counts)).repeat(counts)
-    partition, rows, outputs = (
-        ranges(first, counts),
-        query_start_loc[span],
-        cumulative(lengths[span]),
+    extents: tuple[tuple[int, int, int, int], ...], partition_size: int
+) -> _DecodeJobs:
+    """Lay out the jobs of a step's decodes, leaving out the positions of their tokens.
+
+    `extents` has, for each decode span, the length of its block table, its query length, and the
+    first and last partition that it sees. These rarely change between steps, hence the cache.
+    """
+    block_table_lens, query_lens, first_partitions, last_partitions = np.array(extents).T
+    query_start_loc = cumulative(query_lens)
+    num_partitions = last_partitions - first_partitions + 1
+    job_spans = np.arange(len(extents)).repeat(num_partitions)
+    job_partitions = ranges(first_partitions, num_partitions)
+    output_start_loc = cumulative(query_lens[job_spans])
+    first_tokens = query_start_loc[job_spans]
+    columns = _JobColumns(
+        first_token=first_tokens,
+        num_tokens=query_lens[job_spans],
+        first_position=0 * first_tokens,
+        block_table_start=cumulative(block_table_lens)[job_spans],
+        key_start=job_partitions * partition_size,
+        key_stop=(job_partitions + 1) * partition_size,
+        first_output=output_start_loc[:-1],
+        owns_sink=job_partitions == first_partitions[job_spans],
     )
-    columns: tuple[np.ndarray, ...] = (
-        rows,
-        lengths[span],
-        0 * rows,
-        cumulative(table_lengths)[span],
+    table = np.array(columns, np.int32).T.ravel()
+    table.flags.writeable = False
+    merge_table = None
+    if len(job_spans) > len(extents):
+        # A span's jobs write consecutive output rows, so a token's rows are `query_len` apart.
+        first_outputs = ranges(output_start_loc[cumulative(num_partitions)[:-1]], query_lens)
+        strides, counts = query_lens.repeat(query_lens), num_partitions.repeat(query_lens)
+        merge_table = _shader_table(first_outputs, strides, counts)
+    return _DecodeJobs(
+        table,
+        first_tokens,
+        max_tokens=int(query_lens[-1]),  # Spans are sorted by length.
+        num_tokens=int(query_start_loc[-1]),
+        num_outputs=int(output_start_loc[-1]),
+        merge_table=merge_table,
     )
-    columns += (partition * size, (partition + 1) * size, outputs[:-1], partition == first[span])
-    parts = None
-    if len(span) > len(counts):
-        first_outputs = ranges(outputs[cumulative(counts)[:-1]], lengths)
-        parts = _table(first_outputs, lengths.repeat(lengths), counts.repeat(lengths))
-    rest = (len(span), int(lengths[-1]), int(query_start_loc[-1]), int(outputs[-1]), parts)
-    return np.array(columns, np.int32).T.ravel(), rows, rest
 
 
 def prefill_jobs(attn_metadata: AttentionMetadata) -> Jobs:
-    """Jobs for all the spans after the decodes, each against all the keys that it sees."""
+    """Return the jobs of all the prefill spans. Each job covers every key that its tokens see."""
     num_decodes = attn_metadata.cached(count_decodes)
     query_start_loc = attn_metadata.batch.query_start_loc[num_decodes:]
-    counts = -(-np.diff(query_start_loc) // PREFILL_TOKENS)
-    span = np.repeat(np.arange(len(counts)), counts)
-    rows = query_start_loc[span] + ranges(0 * counts, counts) * PREFILL_TOKENS
-    lengths = np.minimum(query_start_loc[span + 1] - rows, PREFILL_TOKENS)
-    positions = attn_metadata.batch.positions_np[rows]
-    table = _table(
-        rows,
-        lengths,
-        positions,
-        attn_metadata.block_table_starts[num_decodes + span],
-        np.zeros_like(rows),
-        positions + lengths,
-        rows - query_start_loc[0],
-        np.ones_like(rows),
+    jobs_per_span = -(-np.diff(query_start_loc) // PREFILL_TOKENS)
+    job_spans = np.repeat(np.arange(len(jobs_per_span)), jobs_per_span)
+    offsets_in_span = ranges(0 * jobs_per_span, jobs_per_span) * PREFILL_TOKENS
+    first_tokens = query_start_loc[job_spans] + offsets_in_span
+    job_lens = np.minimum(query_start_loc[job_spans + 1] - first_tokens, PREFILL_TOKENS)
+    positions = attn_metadata.batch.positions_np[first_tokens]
+    columns = _JobColumns(
+        first_token=first_tokens,
+        num_tokens=job_lens,
+        first_position=positions,
+        block_table_start=attn_metadata.block_table_starts[num_decodes + job_spans],
+        key_start=np.zeros_like(first_tokens),
+        key_stop=positions + job_lens,
+        first_output=first_tokens - query_start_loc[0],
+        owns_sink=np.ones_like(first_tokens),
     )
     num_tokens = int(query_start_loc[-1] - query_start_loc[0])
-    return Jobs(table, len(span), PREFILL_TOKENS, num_tokens, num_tokens)
+    return Jobs(_shader_table(*columns), len(job_spans), PREFILL_TOKENS, num_tokens, num_tokens)
 
 
-def _table(*columns: np.ndarray) -> mx.array:
+def _shader_table(*columns: np.ndarray) -> mx.array:
+    """Return the table that has these columns, flattened row by row as a shader input."""
     return shader_ints(np.array(columns).T)

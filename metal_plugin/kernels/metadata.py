@@ -1,4 +1,4 @@
-"""Where one step's tokens lie in one cache group's blocks."""
+"""Maps the tokens and recurrent states of one step to the blocks that hold them."""
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
@@ -10,69 +10,86 @@ import numpy as np
 
 from metal_plugin.input_batch import InputBatch
 
-Plan = TypeVar("Plan")
+T = TypeVar("T")
 
 
 class AttentionMetadata:
-    """Worked out at most once in a step, and shared by the group's layers."""
+    """The block tables of one step in one KV cache group, and whatever is derived from them.
+
+    All layers of the group share one instance, so each derived value is computed at most once
+    per step.
+    """
 
     def __init__(self, batch: InputBatch, group: int, block_size: int) -> None:
         self.batch = batch
         self.block_size = block_size
         self.block_tables = [span.block_tables[group] for span in batch.spans]
-        self._plans: dict[Hashable, Any] = {}
+        # Each value has the return type of the function in its key, which no annotation can say.
+        self._cache: dict[Hashable, Any] = {}
 
     @cached_property
     def block_table_starts(self) -> np.ndarray:
+        """The index in `flat_block_tables` at which each span's table starts: [num_spans + 1]."""
         return np.array([0, *accumulate(map(len, self.block_tables))])
 
     @cached_property
     def flat_block_tables_np(self) -> np.ndarray:
+        """The block tables of all spans, concatenated without padding between them."""
         return np.concatenate(self.block_tables)
 
     @cached_property
     def flat_block_tables(self) -> mx.array:
+        """The concatenated block tables of all spans, as an input for the shaders."""
         return shader_ints(self.flat_block_tables_np)
 
     def slot_mapping(self, span: int | None) -> np.ndarray:
-        """Where the keys and values of one span go, or with None those of every row."""
+        """Return the cache slot of each new token of one span, or of the step if `span` is None."""
         query_start_loc, positions = self.batch.query_start_loc, self.batch.positions_np
         if span is not None:
             return self.slots_of(span, positions[query_start_loc[span] : query_start_loc[span + 1]])
-        spans = np.arange(len(self.block_tables))
-        return self.slots_of(spans.repeat(query_start_loc[1:] - query_start_loc[:-1]), positions)
+        query_lens = query_start_loc[1:] - query_start_loc[:-1]
+        return self.slots_of(np.arange(len(self.block_tables)).repeat(query_lens), positions)
 
     def slots_of(self, spans: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
-        columns, offsets = np.divmod(positions, self.block_size)
-        blocks = self.flat_block_tables_np[self.block_table_starts[spans] + columns]
-        return (blocks * self.block_size + offsets).astype(np.int32)
+        """Return the cache slot, `block_id * block_size + offset`, of each position.
 
-    def cached(self, build: Callable[..., Plan], *arguments: Hashable) -> Plan:
-        """`build(self, *arguments)`, kept for the next layer that asks."""
+        `spans` holds the index of the span that each position belongs to, and is broadcast
+        against `positions`.
+        """
+        block_indices, offsets = np.divmod(positions, self.block_size)
+        block_ids = self.flat_block_tables_np[self.block_table_starts[spans] + block_indices]
+        return (block_ids * self.block_size + offsets).astype(np.int32)
+
+    def cached(self, build: Callable[..., T], *arguments: Hashable) -> T:
+        """Return `build(self, *arguments)`, computed only for the first layer that asks for it."""
         key = (build, *arguments)
-        if key not in self._plans:
-            self._plans[key] = build(self, *arguments)
-        return self._plans[key]
+        if key not in self._cache:
+            self._cache[key] = build(self, *arguments)
+        return self._cache[key]
 
 
 class StateIndices:
-    """For each of some sequences, the block that its recurrent state comes from and goes to."""
+    """The blocks that the recurrent states of some sequences are read from and written to.
+
+    `src` and `dst` hold one block id per sequence. A negative id in `src` reads a state of zeros,
+    and a negative id in `dst` discards the updated state.
+    """
 
     def __init__(self, before: list[int], after: list[int]) -> None:
-        """A state from a negative id is zeros, and one that goes to a negative id is dropped."""
         self.src, self.dst = before, after
         self.any_read, self.any_written = max(before) >= 0, max(after) >= 0
 
     @cached_property
     def pairs(self) -> mx.array:
+        """The (src, dst) pair of each sequence, flattened as an input for the shaders."""
         return shader_ints(np.array([self.src, self.dst]).T)
 
 
 def shader_ints(values: np.ndarray) -> mx.array:
-    """Flat int32 input for a shader.
+    """Return `values` as a flat int32 array for a shader, padded with zeros to 8 elements.
 
-    MLX binds fewer than 8 elements as `constant` memory, which is another kernel to
-    compile in the middle of serving, so this pads to 8.
+    MLX binds an input of fewer than 8 elements as `constant` memory. That changes the kernel's
+    signature, so without the padding another kernel would be compiled in the middle of serving.
     """
     flat = np.zeros(max(8, values.size), np.int32)
     flat[: values.size] = values.reshape(-1)

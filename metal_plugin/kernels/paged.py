@@ -1,50 +1,56 @@
-"""Attention pages in a slab, served by the shaders."""
+"""The KV cache of an attention layer on the shader backends."""
 
 import mlx.core as mx
 
-from metal_plugin.kernels.attention import Attention, attention_launches, can_write
+from metal_plugin.kernels.attention import AttentionLaunch, attention_launches, can_fuse_write
 from metal_plugin.kernels.interface import AttentionParams, NewKV, PageFormat
 from metal_plugin.kernels.metadata import AttentionMetadata, shader_ints
 from metal_plugin.kernels.shaders import Launch, Launcher, Slab, page_template
 
 
 class ShaderPages:
+    """Implements `Pages` with shaders, for an attention layer whose pages are in a slab."""
+
     holds_scores = False
 
     def __init__(self, launcher: Launcher, slab: Slab, layout: PageFormat, block_size: int) -> None:
         self._launcher, self._slab, self.layout = launcher, slab, layout
-        self._width = layout.head_size + layout.head_size_v
+        self._kv_size = layout.head_size + layout.head_size_v
         self._template = page_template(layout, block_size)
 
     def write(
         self, keys: mx.array, values: mx.array, attn_metadata: AttentionMetadata, span: int | None
     ) -> None:
-        layout, name, threads = self.layout, "write", self._width
+        # write.metal takes a thread per element, and quantize.metal one per quantization group.
+        layout, name, num_threads = self.layout, "write", self._kv_size
         if layout.bits:
-            key_group, value_group = layout.groups
-            name, threads = (
-                "quantize",
-                layout.head_size // key_group + layout.head_size_v // value_group,
+            key_group_size, value_group_size = layout.groups
+            name = "quantize"
+            num_threads = (
+                layout.head_size // key_group_size + layout.head_size_v // value_group_size
             )
-        grid = (threads, layout.num_kv_heads, keys.shape[0])
+        grid = (num_threads, layout.num_kv_heads, keys.shape[0])
         launch = Launch(name, self._slab.page_words, self._template, grid)
-        keys, values = self._typed(keys, values)
-        values = values if values.size else keys  # An empty array has no buffer.
-        self._launcher.on_slab(self._slab, launch, keys, values, attn_metadata.cached(_slots, span))
+        keys, values = self._to_cache_dtype(keys, values)
+        # Some layers cache only keys. An empty array has no buffer to bind, so bind the keys twice.
+        values = values if values.size else keys
+        slot_mapping = attn_metadata.cached(_slot_mapping_input, span)
+        self._launcher.on_slab(self._slab, launch, keys, values, slot_mapping)
 
     def gather(
         self, attn_metadata: AttentionMetadata, span: int, start: int, stop: int
     ) -> tuple[mx.array, mx.array]:
-        layout, length = self.layout, stop - start
+        layout, num_keys = self.layout, stop - start
+        # An empty output would have no buffer, so empty values get a size of 1 until the return.
         outputs = [
-            ((1, layout.num_kv_heads, length, max(size, 1)), layout.dtype)
+            ((1, layout.num_kv_heads, num_keys, max(size, 1)), layout.dtype)
             for size in (layout.head_size, layout.head_size_v)
         ]
-        grid = (self._width, length, layout.num_kv_heads)
+        grid = (self._kv_size, num_keys, layout.num_kv_heads)
         launch = Launch("gather", self._slab.page_words, self._template, grid, outputs)
-        run = mx.array([int(attn_metadata.block_table_starts[span]), start, length])
+        key_range = mx.array([int(attn_metadata.block_table_starts[span]), start, num_keys])
         keys, values = self._launcher.on_slab(
-            self._slab, launch, attn_metadata.flat_block_tables, run
+            self._slab, launch, attn_metadata.flat_block_tables, key_range
         )
         return keys, values if layout.head_size_v else values[..., :0]
 
@@ -56,65 +62,81 @@ class ShaderPages:
         sinks: mx.array | None,
         new_kv: NewKV | None = None,
     ) -> mx.array:
+        # A new request can hit blocks that another request fills in the same step, so in general
+        # all keys are written first. Only in a step of running decodes can attention write them.
         if new_kv and not (
-            attn_metadata.batch.only_decodes and can_write(self.layout, attn_params)
+            attn_metadata.batch.only_decodes and can_fuse_write(self.layout, attn_params)
         ):
             self.write(*new_kv, attn_metadata, None)
             new_kv = None
-        plans = attn_metadata.cached(
+        launches = attn_metadata.cached(
             attention_launches, self.layout, self._slab.page_words, attn_params, bool(new_kv)
         )
         outputs = [
-            self._run(plan, queries, sinks, new_kv)
-            if isinstance(plan, Attention)
-            else self._gather_and_attend(queries, attn_metadata, plan, attn_params, sinks)
-            for plan in plans
+            self._attend_in_pages(launch, queries, sinks, new_kv)
+            if isinstance(launch, AttentionLaunch)
+            else self._gather_and_attend(queries, attn_metadata, launch, attn_params, sinks)
+            for launch in launches
         ]
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
-    def _typed(self, keys: mx.array, values: mx.array) -> NewKV:
-        """The shaders read both as one type, and a float32 norm widens only one of them."""
+    def _to_cache_dtype(self, keys: mx.array, values: mx.array) -> NewKV:
+        """Cast keys and values to the cache's dtype, which is how the shaders read both.
+
+        They can arrive in different dtypes, since a norm with float32 weights widens only one.
+        """
         return keys.astype(self.layout.dtype), values.astype(self.layout.dtype)
 
-    def _run(
-        self, plan: Attention, queries: mx.array, sinks: mx.array | None, new: NewKV | None
+    def _attend_in_pages(
+        self,
+        launch: AttentionLaunch,
+        queries: mx.array,
+        sinks: mx.array | None,
+        new_kv: NewKV | None,
     ) -> mx.array:
-        attend, inputs, unused, merge, parts = plan
-        outputs, weights = self._launcher.on_slab(
+        """Run attend.metal, and then merge.metal if any context has several partitions."""
+        attend, inputs, placeholder, merge, merge_table = launch
+        outputs, lse = self._launcher.on_slab(
             self._slab,
             attend,
             queries,
-            *(self._typed(*new) if new else (unused, unused)),
+            *(self._to_cache_dtype(*new_kv) if new_kv else (placeholder, placeholder)),
             *inputs,
-            unused if sinks is None else sinks,
+            placeholder if sinks is None else sinks,
         )
-        return self._launcher.off_slab(merge, outputs, weights, parts)[0] if merge else outputs
+        if merge_table is None:
+            return outputs
+        return self._launcher.off_slab(merge, outputs, lse, merge_table)[0]
 
     def _gather_and_attend(
         self,
         queries: mx.array,
         attn_metadata: AttentionMetadata,
-        span: int,
+        span_index: int,
         attn_params: AttentionParams,
         sinks: mx.array | None,
     ) -> mx.array:
-        """Prefill through MLX's fused attention, which has Apple's tuning for each chip."""
-        position, length, *_ = attn_metadata.batch.spans[span]
-        row = int(attn_metadata.batch.query_start_loc[span])
+        """Copy one prefill's context out of its pages, and run MLX's fused attention on it.
+
+        That kernel is preferred to attend.metal because it has Apple's tuning for each chip.
+        """
+        span = attn_metadata.batch.spans[span_index]
+        position, query_len = span.num_computed_tokens, span.query_len
+        query_start = int(attn_metadata.batch.query_start_loc[span_index])
         output = mx.fast.scaled_dot_product_attention(
-            queries[row : row + length].swapaxes(0, 2),
+            queries[query_start : query_start + query_len].swapaxes(0, 2),
             *self.gather(
-                attn_metadata, span, attn_params.first_visible(position), position + length
+                attn_metadata, span_index, attn_params.first_visible(position), position + query_len
             ),
             scale=attn_params.scale,
             mask="causal",
             window_size=attn_params.sliding_window or -1,
             sinks=sinks,
-            # Left to itself, MLX would hold all the scores for heads this large.
+            # For heads over 128, MLX would otherwise choose a path that materializes all scores.
             force_fused=self.layout.head_size > 128 and mx.default_device() == mx.gpu,
         )
         return output.swapaxes(0, 2)
 
 
-def _slots(attn_metadata: AttentionMetadata, span: int | None) -> mx.array:
+def _slot_mapping_input(attn_metadata: AttentionMetadata, span: int | None) -> mx.array:
     return shader_ints(attn_metadata.slot_mapping(span))

@@ -1,10 +1,12 @@
-"""Bounds the query-by-context work of one submission.
+"""Splits the attention of a large step into pieces that are submitted to the GPU one by one.
 
-macOS kills a process whose command buffer runs too long, and where MLX has no fused kernel
-it holds every score. So the attention of a long prefill runs in pieces, two in flight.
+The work of attention grows with the number of (query, key) pairs. macOS kills a process whose
+command buffer runs too long, and where MLX has no fused kernel it holds a score for every pair.
+So a piece has a bounded number of pairs, and at most two pieces are in flight.
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -13,10 +15,22 @@ from metal_plugin.kernels.interface import AttentionParams, NewKV, PageFormat, P
 from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS
 from metal_plugin.kernels.metadata import AttentionMetadata
 
-MAX_MULTIPLIES = 2**38  # about a quarter of a second on the slowest Apple GPU
+# The most multiplications in a piece, which take about 0.25 seconds on the slowest Apple GPU.
+MAX_MULTIPLIES = 2**38
+# The most scores in a piece, over all heads, wherever MLX materializes them.
 MAX_SCORES = 2**24
-_GATHER_ROWS = 256
-_SCORE_COPIES = 6  # float32: scores, masked scores and shares, of two pieces
+# A prefill may gather its whole context, which takes memory however few its queries are. So it is
+# charged for at least this many queries.
+_MIN_PREFILL_CHARGE = 256
+# Each of the two pieces in flight holds its scores, masked scores and probabilities in float32.
+_SCORE_COPIES = 6
+
+
+class _Piece(NamedTuple):
+    """Consecutive tokens of a step, described as a batch of their own."""
+
+    query_start: int  # The index in the whole step of the piece's first token.
+    attn_metadata: AttentionMetadata
 
 
 def attend_in_pieces(
@@ -27,75 +41,86 @@ def attend_in_pieces(
     sinks: mx.array | None,
     new_kv: NewKV | None = None,
 ) -> mx.array:
-    pieces = attn_metadata.cached(_pieces, pages.layout, attn_params, pages.holds_scores)
+    """Return what `pages.attend` returns, computed in pieces if the step is too large for one.
+
+    A step that fits in one piece stays lazy. Otherwise this waits for all pieces but the last.
+    """
+    pieces = attn_metadata.cached(_split_step, pages.layout, attn_params, pages.holds_scores)
     if not pieces:
         return pages.attend(queries, attn_metadata, attn_params, sinks, new_kv)
     if new_kv:
         pages.write(*new_kv, attn_metadata, None)
     outputs: list[mx.array] = []
-    for row, piece in pieces:
-        own = queries[row : row + len(piece.batch.positions_np)]
-        outputs.append(pages.attend(own, piece, attn_params, sinks))
+    for query_start, piece_metadata in pieces:
+        piece_queries = queries[query_start : query_start + len(piece_metadata.batch.positions_np)]
+        outputs.append(pages.attend(piece_queries, piece_metadata, attn_params, sinks))
+        # Submit this piece and then wait for the previous one, so that the GPU is never idle.
         mx.async_eval(outputs[-1])
         mx.eval(outputs[-2:-1])
     return mx.concatenate(outputs)
 
 
 def score_bytes(attn_variants: Iterable[AttentionParams], context: int) -> int:
-    """The memory to allow for scores, on a backend that holds them."""
-    heads = max((attn_params.num_heads for attn_params in attn_variants), default=0)
-    return 4 * _SCORE_COPIES * min(MAX_SCORES, heads * context * context)
+    """Return the bytes to reserve for attention scores on a backend that materializes them.
+
+    `context` is the length in tokens of the longest sequence.
+    """
+    num_heads = max((attn_params.num_heads for attn_params in attn_variants), default=0)
+    return 4 * _SCORE_COPIES * min(MAX_SCORES, num_heads * context * context)
 
 
 def _max_pairs(layout: PageFormat, attn_params: AttentionParams, holds_scores: bool) -> int:
-    width = (2 if attn_params.latent else 1) * layout.head_size + layout.head_size_v
-    limit = MAX_MULTIPLIES // width
-    fused = mx.default_device() == mx.gpu and not (
+    """Return the largest number of (query token, key token) pairs that one piece may have."""
+    multiplies_per_score = (2 if attn_params.latent else 1) * layout.head_size + layout.head_size_v
+    max_scores = MAX_MULTIPLIES // multiplies_per_score
+    is_fused = mx.default_device() == mx.gpu and not (
         holds_scores and (attn_params.soft_cap or attn_params.latent or layout.head_size > 128)
     )
-    return (limit if fused else min(limit, MAX_SCORES)) // attn_params.num_heads
+    return (max_scores if is_fused else min(max_scores, MAX_SCORES)) // attn_params.num_heads
 
 
-def _pieces(
+def _split_step(
     attn_metadata: AttentionMetadata,
     layout: PageFormat,
     attn_params: AttentionParams,
     holds_scores: bool,
-) -> list[tuple[int, AttentionMetadata]]:
-    """Runs of rows with a bounded number of queries times keys, each with its first row.
+) -> list[_Piece]:
+    """Return the pieces of a step in order, or an empty list if the whole step fits in one.
 
-    Empty if the whole step is within that.
+    A long span is cut into several shorter ones, and short spans share a piece.
     """
-    max_pairs, window = _max_pairs(layout, attn_params, holds_scores), attn_params.sliding_window
+    batch, sliding_window = attn_metadata.batch, attn_params.sliding_window
+    max_pairs = _max_pairs(layout, attn_params, holds_scores)
     if (
-        attn_metadata.batch.only_decodes
-        and sum(span.num_computed_tokens + 1 for span in attn_metadata.batch.spans) <= max_pairs
+        batch.only_decodes
+        and sum(span.num_computed_tokens + 1 for span in batch.spans) <= max_pairs
     ):
         return []
-    runs: list[list[Span]] = [[]]
-    room = max_pairs
-    for span, table in zip(attn_metadata.batch.spans, attn_metadata.block_tables, strict=True):
-        position, stop = span.num_computed_tokens, span.num_computed_tokens + span.query_len
-        keys = min(stop, window + span.query_len) if window else stop
-        while position < stop:
-            length = min(stop - position, max(1, max_pairs // keys))
-            # A prefill may gather its keys, so however short, it counts for some memory.
-            cost = keys * (length if length <= MAX_DECODE_TOKENS else max(length, _GATHER_ROWS))
-            if cost > room and runs[-1]:
-                runs.append([])
-                room = max_pairs
-            # A short remainder after longer spans would break the order of a batch.
-            if runs[-1] and length < runs[-1][-1].query_len:
-                runs.append([])
-            runs[-1].append(Span(position, length, [table], span.schedule_order))
-            room -= cost
-            position += length
-    if len(runs) == 1:
+    piece_spans: list[list[Span]] = [[]]
+    pairs_left = max_pairs
+    for span, block_table in zip(batch.spans, attn_metadata.block_tables, strict=True):
+        position, seq_len = span.num_computed_tokens, span.num_computed_tokens + span.query_len
+        num_keys = min(seq_len, sliding_window + span.query_len) if sliding_window else seq_len
+        while position < seq_len:
+            query_len = min(seq_len - position, max(1, max_pairs // num_keys))
+            is_decode = query_len <= MAX_DECODE_TOKENS
+            cost = num_keys * (query_len if is_decode else max(query_len, _MIN_PREFILL_CHARGE))
+            if cost > pairs_left and piece_spans[-1]:
+                piece_spans.append([])
+                pairs_left = max_pairs
+            # A batch's spans must be sorted by length, so a short remainder starts a new piece.
+            if piece_spans[-1] and query_len < piece_spans[-1][-1].query_len:
+                piece_spans.append([])
+            piece_spans[-1].append(Span(position, query_len, [block_table], span.schedule_order))
+            pairs_left -= cost
+            position += query_len
+    if len(piece_spans) == 1:
         return []
-    pieces, row = [], 0
-    for spans in runs:
-        count = sum(span.query_len for span in spans)
-        batch = InputBatch.pack(spans, mx.zeros(count, mx.int32), [0] * len(spans))
-        pieces.append((row, AttentionMetadata(batch, 0, attn_metadata.block_size)))
-        row += count
+    pieces, query_start = [], 0
+    for spans in piece_spans:
+        num_tokens = sum(span.query_len for span in spans)
+        piece_batch = InputBatch.pack(spans, mx.zeros(num_tokens, mx.int32), [0] * len(spans))
+        piece_metadata = AttentionMetadata(piece_batch, 0, attn_metadata.block_size)
+        pieces.append(_Piece(query_start, piece_metadata))
+        query_start += num_tokens
     return pieces

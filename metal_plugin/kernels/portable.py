@@ -1,12 +1,15 @@
-"""The shaders' twins in plain MLX operations: their reference, and the fallback.
+"""The storage of the portable backend, written in plain MLX operations.
 
-MLX updates an array in place only if nothing unfinished reads it, and otherwise copies all
-of it. So layers never share an array here, and a step waits for the last one's reads.
+These are the twins of the shaders: the reference that they are checked against, and the fallback.
+
+MLX updates an array in place only if no unfinished operation reads it, and otherwise copies the
+whole array. To avoid such copies of the cache, attention layers never share an array here, and a
+step is submitted only after the previous step's cache reads have finished.
 """
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -14,39 +17,44 @@ import numpy as np
 from metal_plugin.kernels.encoding import decode, encode
 from metal_plugin.kernels.interface import AttentionParams, NewKV, PageFormat, StateFormat
 from metal_plugin.kernels.metadata import AttentionMetadata
-from metal_plugin.kernels.portable_states import PortableStates, Stored
+from metal_plugin.kernels.portable_states import PortableStates, StatesByBlock
 
 
 class PortablePages:
+    """Implements `Pages` with one MLX array for a layer's keys and one for its values."""
+
     holds_scores = True
 
     def __init__(
-        self, num_blocks: int, layout: PageFormat, block_size: int, reads: list[mx.array]
+        self, num_blocks: int, layout: PageFormat, block_size: int, last_reads: list[mx.array]
     ) -> None:
-        self._reads = reads  # of the latest layer to attend, which come after all the others
+        # All layers share this list, which holds what the latest layer to attend has read. Those
+        # reads depend on the earlier layers, so once they are evaluated, all reads have finished.
+        self._last_reads = last_reads
         self.layout, self._block_size = layout, block_size
-        self._heads = layout.num_kv_heads
-        # Keys, then values. Each is [slots * heads, size], so one gather gives any layout.
-        blanks = [mx.zeros(size, layout.dtype) for size in (layout.head_size, layout.head_size_v)]
-        self.arrays = [
+        self._num_kv_heads = layout.num_kv_heads
+        # The key cache and the value cache are each [num_slots * num_kv_heads, row size]. With a
+        # row per slot and head, a single gather yields the axes in whatever order is wanted.
+        zeros = [mx.zeros(size, layout.dtype) for size in (layout.head_size, layout.head_size_v)]
+        self.kv_caches = [
             mx.zeros((num_blocks * block_size * layout.num_kv_heads, row.size), row.dtype)
-            for row in self._encoded(blanks)
+            for row in self._encode(zeros)
         ]
-        mx.eval(self.arrays)
+        mx.eval(self.kv_caches)
 
     def write(
         self, keys: mx.array, values: mx.array, attn_metadata: AttentionMetadata, span: int | None
     ) -> None:
-        rows = attn_metadata.cached(_written_rows, self._heads, span)
-        for array, new in zip(self.arrays, self._encoded([keys, values]), strict=True):
-            if new.size:
-                array[rows] = new
+        cache_rows = attn_metadata.cached(_rows_to_write, self._num_kv_heads, span)
+        for cache, encoded in zip(self.kv_caches, self._encode([keys, values]), strict=True):
+            if encoded.size:
+                cache[cache_rows] = encoded
 
     def gather(
         self, attn_metadata: AttentionMetadata, span: int, start: int, stop: int
     ) -> tuple[mx.array, mx.array]:
-        rows = _rows(attn_metadata.slots_of(span, np.arange(start, stop))[None], self._heads)
-        keys, values = self._read(rows)
+        slots = attn_metadata.slots_of(span, np.arange(start, stop))
+        keys, values = self._read(_cache_rows(slots[None], self._num_kv_heads))
         return keys, values
 
     def attend(
@@ -60,89 +68,118 @@ class PortablePages:
         if new_kv:
             self.write(*new_kv, attn_metadata, None)
         outputs = []
-        self._reads.clear()
-        for run in attn_metadata.cached(_runs, self._heads, attn_params.sliding_window):
-            keys, values = self._read(run.stored)
-            self._reads += (keys, values)
+        self._last_reads.clear()
+        for call in attn_metadata.cached(
+            _attention_calls, self._num_kv_heads, attn_params.sliding_window
+        ):
+            keys, values = self._read(call.cache_rows)
+            self._last_reads += (keys, values)
             if attn_params.latent:
                 keys, values = mx.concatenate([keys, values], axis=-1), keys
-            own = (
-                queries if run.num_rows == queries.shape[0] else queries[run.row :][: run.num_rows]
-            )
-            if run.is_prefill:
-                own = own.swapaxes(0, 2)
-            output = _attention(own, keys, values, run.mask, attn_params, sinks).astype(
-                values.dtype
-            )
-            outputs.append(output.swapaxes(0, 2) if run.is_prefill else output)
+            call_queries = queries
+            if call.num_tokens != queries.shape[0]:
+                call_queries = queries[call.query_start :][: call.num_tokens]
+            if call.is_prefill:
+                call_queries = call_queries.swapaxes(0, 2)
+            output = _attention(call_queries, keys, values, call.mask, attn_params, sinks)
+            output = output.astype(values.dtype)
+            outputs.append(output.swapaxes(0, 2) if call.is_prefill else output)
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
-    def _encoded(self, pair: list[mx.array]) -> list[mx.array]:
+    def _encode(self, kv: list[mx.array]) -> list[mx.array]:
+        """Return [keys, values] as the cache stores them, which is quantized if it has `bits`."""
         if not (bits := self.layout.bits):
-            return pair
-        return [encode(x, bits, group) for x, group in zip(pair, self.layout.groups, strict=True)]
+            return kv
+        return [
+            encode(array, bits, group_size)
+            for array, group_size in zip(kv, self.layout.groups, strict=True)
+        ]
 
-    def _read(self, rows: mx.array) -> list[mx.array]:
-        pair, layout = [array[rows] for array in self.arrays], self.layout
+    def _read(self, cache_rows: mx.array) -> list[mx.array]:
+        """Return the dequantized [keys, values], each of shape [*cache_rows.shape, head_size]."""
+        kv, layout = [cache[cache_rows] for cache in self.kv_caches], self.layout
         if not layout.bits:
-            return pair
-        groups = zip(pair, layout.groups, strict=True)
-        return [decode(x, layout.bits, group, layout.dtype) for x, group in groups]
+            return kv
+        return [
+            decode(words, layout.bits, group_size, layout.dtype)
+            for words, group_size in zip(kv, layout.groups, strict=True)
+        ]
 
-    def block_rows(self, blocks: np.ndarray) -> mx.array:
-        per_block = self._block_size * self._heads
-        return mx.array(blocks[:, None] * per_block + np.arange(per_block))
-
-
-class _Run(NamedTuple):
-    """One call of attention: a span of several tokens, or neighbouring spans of one each."""
-
-    row: int
-    num_rows: int
-    is_prefill: bool
-    stored: mx.array  # [spans, heads, keys], rows of the arrays
-    mask: mx.array | None  # broadcasts to [spans, heads, queries, keys]
+    def block_rows(self, block_ids: np.ndarray) -> mx.array:
+        """Return the cache rows of whole blocks, as [num_blocks, block_size * num_kv_heads]."""
+        rows_per_block = self._block_size * self._num_kv_heads
+        return mx.array(block_ids[:, None] * rows_per_block + np.arange(rows_per_block))
 
 
-def _runs(attn_metadata: AttentionMetadata, num_heads: int, window: int) -> list[_Run]:
+class _AttentionCall(NamedTuple):
+    """One call of MLX's attention, for one span of several tokens or adjacent spans of one each."""
+
+    query_start: int  # The index in the step of the call's first token.
+    num_tokens: int
+    is_prefill: bool  # Whether the call is for one span of several tokens.
+    cache_rows: mx.array  # The rows to read from the caches: [num_spans, num_kv_heads, num_keys].
+    mask: mx.array | None  # The mask broadcasts to [num_spans, num_heads, query_len, num_keys].
+
+
+def _attention_calls(
+    attn_metadata: AttentionMetadata, num_kv_heads: int, sliding_window: int
+) -> list[_AttentionCall]:
+    """Group the spans of a step into calls of MLX's attention, in the order of their tokens."""
     spans = attn_metadata.batch.spans
+    # The extent (index, start, stop) says that a span sees the keys at positions [start, stop).
     extents = [
-        (index, max(position - window + 1, 0) if window else 0, position + length)
-        for index, (position, length, _, _) in enumerate(spans)
+        (
+            index,
+            max(span.num_computed_tokens - sliding_window + 1, 0) if sliding_window else 0,
+            span.num_computed_tokens + span.query_len,
+        )
+        for index, span in enumerate(spans)
     ]
 
-    def kind(extent: tuple[int, int, int]) -> int:
-        # Decodes share a call if padding them at most doubles the work.
+    def call_key(extent: tuple[int, int, int]) -> int:
+        # Single-token spans share a call if padding their keys to one length at most doubles the
+        # work. Any longer span gets a unique negative key, and with it a call to itself.
         index, start, stop = extent
         return (stop - start).bit_length() if spans[index].query_len == 1 else ~index
 
-    runs = []
-    for _, group in itertools.groupby(extents, kind):
+    calls = []
+    for _, group in itertools.groupby(extents, call_key):
         members = list(group)
-        first, counts = members[0][0], {stop - start for _, start, stop in members}
-        length = spans[first].query_len
-        indices, start, stop = np.array(members).T[..., None]
-        keys = start + np.arange(max(counts))
-        # Padding repeats a real key: any other slot may hold NaN, which no mask removes.
-        stored = _rows(attn_metadata.slots_of(indices, np.minimum(keys, stop - 1)), num_heads)
+        first_span, _, first_seq_len = members[0]
+        key_counts = {stop - start for _, start, stop in members}
+        query_len = spans[first_span].query_len
+        span_indices, starts, stops = np.array(members).T[..., None]
+        key_positions = starts + np.arange(max(key_counts))
+        # Padding repeats a span's last key, since an unused slot may hold NaN, which survives
+        # any mask.
+        slots = attn_metadata.slots_of(span_indices, np.minimum(key_positions, stops - 1))
+        cache_rows = _cache_rows(slots, num_kv_heads)
         mask = None
-        if length > 1:
-            own = mx.arange(spans[first].num_computed_tokens, members[0][2])[:, None]
-            seen = mx.array(keys)
-            mask = (seen <= own) & (seen > own - window) if window else seen <= own
-        elif len(counts) > 1:
-            mask = mx.array((keys < stop)[:, None, None])
-        row = attn_metadata.batch.query_start_loc.item(first)
-        runs.append(_Run(row, length * len(members), length > 1, stored, mask))
-    return runs
+        if query_len > 1:
+            query_pos = mx.arange(spans[first_span].num_computed_tokens, first_seq_len)[:, None]
+            key_pos = mx.array(key_positions)
+            mask = key_pos <= query_pos
+            if sliding_window:
+                mask = mask & (key_pos > query_pos - sliding_window)
+        elif len(key_counts) > 1:
+            mask = mx.array((key_positions < stops)[:, None, None])
+        query_start = attn_metadata.batch.query_start_loc.item(first_span)
+        num_tokens = query_len * len(members)
+        calls.append(_AttentionCall(query_start, num_tokens, query_len > 1, cache_rows, mask))
+    return calls
 
 
-def _written_rows(attn_metadata: AttentionMetadata, num_heads: int, span: int | None) -> mx.array:
-    return _rows(attn_metadata.slot_mapping(span)[:, None], num_heads)
+def _rows_to_write(
+    attn_metadata: AttentionMetadata, num_kv_heads: int, span: int | None
+) -> mx.array:
+    """Return the cache rows of the new tokens of a span or step: [num_tokens, num_kv_heads, 1]."""
+    return _cache_rows(attn_metadata.slot_mapping(span)[:, None], num_kv_heads)
 
 
-def _rows(slots: np.ndarray, num_heads: int) -> mx.array:
-    return mx.array(slots[:, None, :] * num_heads + np.arange(num_heads, dtype=np.int32)[:, None])
+def _cache_rows(slots: np.ndarray, num_kv_heads: int) -> mx.array:
+    """Turn [batch, num_keys] slots into [batch, num_kv_heads, num_keys] rows of the caches."""
+    heads = np.arange(num_kv_heads, dtype=np.int32)[:, None]
+    return mx.array(slots[:, None, :] * num_kv_heads + heads)
 
 
 def _attention(
@@ -153,6 +190,7 @@ def _attention(
     attn_params: AttentionParams,
     sinks: mx.array | None,
 ) -> mx.array:
+    """Run MLX's attention, or spell it out in float32 if there is a soft cap, which MLX lacks."""
     if not attn_params.soft_cap:
         return mx.fast.scaled_dot_product_attention(
             queries, keys, values, scale=attn_params.scale, mask=mask, sinks=sinks
@@ -162,53 +200,63 @@ def _attention(
     scores = attn_params.soft_cap * mx.tanh(scores / attn_params.soft_cap)
     if mask is not None:
         scores = mx.where(mask, scores, -mx.inf)
-    total = mx.logsumexp(scores, axis=-1, keepdims=True)
+    lse = mx.logsumexp(scores, axis=-1, keepdims=True)
     if sinks is not None:
-        total = mx.logaddexp(total, sinks[:, None, None])
-    shares = mx.unflatten(mx.exp(scores - total), 1, (keys.shape[1], -1))
-    return (shares @ values[:, :, None]).flatten(1, 2)
+        lse = mx.logaddexp(lse, sinks[:, None, None])
+    probs = mx.unflatten(mx.exp(scores - lse), 1, (keys.shape[1], -1))
+    return (probs @ values[:, :, None]).flatten(1, 2)
 
 
 class PortableStorage:
+    """Implements `Storage` without shaders.
+
+    Every attention layer gets arrays of its own, whichever slab it names. Recurrent layers that
+    name the same slab do share their table of states.
+    """
+
     def __init__(self, num_blocks: int) -> None:
         self._num_blocks = num_blocks
         self._pages: list[PortablePages] = []
-        self._states: dict[tuple[int, int], Stored] = {}
-        self._unsubmitted: list[mx.array] = []
-        self._reads: list[mx.array] = []
-        self._submitted: list[Any] = []
+        self._states: dict[tuple[int, int], StatesByBlock] = {}  # The key is (slab, array index).
+        # The layers fill these two lists during a step, and `submit` empties them.
+        self._unsubmitted_states: list[mx.array] = []
+        self._last_reads: list[mx.array] = []
+        # The reads and states of the last submitted step, which the next one has to wait for.
+        self._in_flight: list[mx.array] = []
 
     def pages(
         self, slab: int, page_bytes: int, layout: PageFormat, block_size: int
     ) -> PortablePages:
-        self._pages.append(PortablePages(self._num_blocks, layout, block_size, self._reads))
+        self._pages.append(PortablePages(self._num_blocks, layout, block_size, self._last_reads))
         return self._pages[-1]
 
     def states(self, slab: int, page_bytes: int, layout: StateFormat) -> PortableStates:
         stored = [self._states.setdefault((slab, i), {}) for i in range(len(layout.shapes))]
-        return PortableStates(stored, self._unsubmitted, layout)
+        return PortableStates(stored, self._unsubmitted_states, layout)
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
-        sources, targets = np.array(pairs, np.int32).T
+        src_blocks, dst_blocks = np.array(pairs, np.int32).T
         copies = [
-            (array, pages.block_rows(targets), array[pages.block_rows(sources)])
+            (cache, pages.block_rows(dst_blocks), cache[pages.block_rows(src_blocks)])
             for pages in self._pages
-            for array in pages.arrays
-            if array.size
+            for cache in pages.kv_caches
+            if cache.size
         ]
-        mx.eval(self._submitted, [content for _, _, content in copies])
-        for array, rows, content in copies:
-            array[rows] = content
+        # Finish every read of the caches first, so that MLX can do the writes in place.
+        mx.eval(self._in_flight, [content for _, _, content in copies])
+        for cache, dst_rows, content in copies:
+            cache[dst_rows] = content
         for stored in self._states.values():
-            stored.update({new: stored[old].alone() for old, new in pairs if old in stored})
-            self._unsubmitted += [stored[new].batch for _, new in pairs if new in stored]
+            stored.update({dst: stored[src].detached() for src, dst in pairs if src in stored})
+            self._unsubmitted_states += [stored[dst].batch for _, dst in pairs if dst in stored]
 
     def submit(self, *results: mx.array) -> mx.array:
-        # In two parts, so that the next step need not wait for this one's output head.
-        mx.eval(self._submitted)
-        self._submitted = [*self._reads, *self._unsubmitted]
-        mx.async_eval(self._submitted, [pages.arrays for pages in self._pages])
+        mx.eval(self._in_flight)
+        self._in_flight = [*self._last_reads, *self._unsubmitted_states]
+        # The cache's work is submitted apart from the results, so that the next step, which waits
+        # for the former, does not also wait for this step's output head.
+        mx.async_eval(self._in_flight, [pages.kv_caches for pages in self._pages])
         mx.async_eval(results)
-        self._reads.clear()
-        self._unsubmitted.clear()
-        return mx.array(0)  # The next call does the waiting.
+        self._last_reads.clear()
+        self._unsubmitted_states.clear()
+        return mx.array(0)  # The caller need not wait, because the next `submit` does.

@@ -1,4 +1,4 @@
-"""Recurrent state in plain MLX operations: immutable arrays, by block id."""
+"""Recurrent state on the portable backend, kept as immutable arrays in a dict by block id."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,48 +10,73 @@ from metal_plugin.kernels.interface import StateFormat
 from metal_plugin.kernels.metadata import StateIndices
 
 
-class Row(NamedTuple):
-    """A state, left in the batch that made it, which the next step usually wants whole."""
+class StateRef(NamedTuple):
+    """A reference to one sequence's state, as a row of the batched array that computed it.
 
-    batch: mx.array
+    The next step usually runs the same sequences in the same order, and can then take the whole
+    batch back without a copy.
+    """
+
+    batch: mx.array  # [num_seqs, *shape]
     row: int
 
-    def alone(self) -> "Row":
-        # A gather, since a slice would keep the whole batch's states alive.
-        return self if len(self.batch) == 1 else Row(self.batch[mx.array([self.row])], 0)
+    def detached(self) -> "StateRef":
+        """Return a reference to the same state that does not keep the rest of its batch alive."""
+        # Indexing with an array copies the row, whereas a slice would share the batch's buffer.
+        return self if len(self.batch) == 1 else StateRef(self.batch[mx.array([self.row])], 0)
 
 
-Stored = dict[int, Row]  # Overlaid layers share one.
+# One array of the state in each block, by block id. Layers that share a slab share this dict, so
+# a block that passes to another KV cache group drops its old state when it is next written.
+StatesByBlock = dict[int, StateRef]
 
 
 class PortableStates:
+    """Implements `States` in plain MLX operations.
+
+    `stored` has one dict for each array of the state. Every array that is stored is also appended
+    to `unsubmitted`, for the storage to evaluate with the step.
+    """
+
     def __init__(
-        self, stored: list[Stored], unsubmitted: list[mx.array], layout: StateFormat
+        self, stored: list[StatesByBlock], unsubmitted: list[mx.array], layout: StateFormat
     ) -> None:
         self._stored, self._unsubmitted, self._rule = stored, unsubmitted, layout.delta
         self._zeros = [
-            Row(mx.zeros((1, *shape), dtype), 0)
+            StateRef(mx.zeros((1, *shape), dtype), 0)
             for shape, dtype in zip(layout.shapes, layout.dtypes, strict=True)
         ]
-        self._latest: list[list[int]] = [[] for _ in stored]  # the blocks that were last written
+        # For each array of the state, this holds the block ids that its latest write went to.
+        self._last_written: list[list[int]] = [[] for _ in stored]
 
     def read(self, state_indices: StateIndices, array: int) -> mx.array:
         stored, zeros = self._stored[array], self._zeros[array]
-        rows = [zeros if block < 0 else stored[block] for block in state_indices.src]
-        batch = rows[0].batch
-        if len(batch) == len(rows) and all(x is batch and i == j for j, (x, i) in enumerate(rows)):
-            return batch
-        return mx.concatenate([x if len(x) == 1 else x[i : i + 1] for x, i in rows])
+        refs = [zeros if block_id < 0 else stored[block_id] for block_id in state_indices.src]
+        first_batch = refs[0].batch
+        if len(first_batch) == len(refs) and all(
+            batch is first_batch and row == index for index, (batch, row) in enumerate(refs)
+        ):
+            return first_batch
+        return mx.concatenate(
+            [batch if len(batch) == 1 else batch[row : row + 1] for batch, row in refs]
+        )
 
     def write(self, state_indices: StateIndices, array: int, state: mx.array) -> None:
-        stored, blocks = self._stored[array], state_indices.dst
+        stored, block_ids = self._stored[array], state_indices.dst
         if not state_indices.any_written:
             return
-        for block in set(self._latest[array]).difference(blocks, [-1]):
-            stored[block] = stored[block].alone()
-            self._unsubmitted.append(stored[block].batch)
-        stored.update({block: Row(state, row) for row, block in enumerate(blocks) if block >= 0})
-        self._latest[array] = blocks
+        # A state of the previous batch that is not overwritten now would keep that batch alive.
+        for block_id in set(self._last_written[array]).difference(block_ids, [-1]):
+            stored[block_id] = stored[block_id].detached()
+            self._unsubmitted.append(stored[block_id].batch)
+        stored.update(
+            {
+                block_id: StateRef(state, row)
+                for row, block_id in enumerate(block_ids)
+                if block_id >= 0
+            }
+        )
+        self._last_written[array] = block_ids
         self._unsubmitted.append(state)
 
     def delta_rule(self, state_indices: StateIndices, inputs: Sequence[mx.array]) -> mx.array:

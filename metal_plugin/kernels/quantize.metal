@@ -1,9 +1,10 @@
-// Stores a step's keys and values in their pages, quantized. A thread takes one group.
+// Quantizes a step's keys and values and stores them in the paged KV cache, in place. Each thread
+// handles one quantization group. common.metal describes the layout of a quantized cache row.
 //
-// keys    [tokens, KV_HEADS, KEY_SIZE]
-// values  [tokens, KV_HEADS, VALUE_SIZE]
-// slots   [tokens]  block id * BLOCK + offset
-// grid    (groups in a row, KV_HEADS, tokens)
+// keys          [tokens, KV_HEADS, KEY_SIZE]
+// values        [tokens, KV_HEADS, VALUE_SIZE]
+// slot_mapping  [tokens], each token's block id * BLOCK + its offset in the block
+// grid          (quantization groups in a cache row, KV_HEADS, tokens)
 
 constexpr int KEY_GROUPS = KEY_SIZE / KEY_GROUP;
 constexpr int PER_WORD = 32 / BITS;
@@ -33,7 +34,7 @@ for (int i = 0; i < size; i++) {
 const half bias = half(low);
 const half scale = half(max((high - float(bias)) / LEVELS, LEAST_SCALE));
 
-const int slot = slots[token];
+const int slot = slot_mapping[token];
 device T* row = ROW(slot / BLOCK, head, slot % BLOCK);
 const int at = (is_key ? 0 : KEY_SIZE) + first;
 *SCALING(row, at) = half2(scale, bias);

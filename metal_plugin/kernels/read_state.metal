@@ -1,8 +1,9 @@
-// Copies one array of recurrent state out of each sequence's page.
+// Copies one array of recurrent state out of each sequence's page. In a page, the array starts
+// AT_WORD 32-bit words in.
 //
-// moves   [sequences, 2]. The first is the block, or negative for a state of zeros.
-// state   [sequences, SIZE], output. In a page it starts AT_WORD words in.
-// grid    (SIZE, sequences)
+// state_indices  [sequences, 2]. The first column is the block id to read, or negative for zeros.
+// state          [sequences, SIZE] of T, the output
+// grid           (SIZE, sequences)
 
 const int index = int(thread_position_in_grid.x);
 const int sequence = int(thread_position_in_grid.y);
@@ -10,7 +11,7 @@ if (index == 0 && sequence == 0) {
   next_fence[0] = fence[0];
 }
 
-const int block = moves[2 * sequence];
+const int block = state_indices[2 * sequence];
 T value = T(0.0f);
 if (block >= 0) {
   value = ((const device T*)(page_of<PAGE_WORDS>(slab, block) + AT_WORD))[index];

@@ -1,4 +1,7 @@
-"""Storage that the shaders update in place, in which vLLM's cache groups overlay each other."""
+"""The storage of the shader backends: slabs of device memory that kernels update in place.
+
+vLLM gives a block id to one KV cache group at a time, so layers of different groups share a slab.
+"""
 
 import functools
 import math
@@ -14,8 +17,11 @@ from metal_plugin.kernels.shaders import Compiler, Launch, Launcher, Slab, Templ
 
 
 class ShaderStates:
+    """Implements `States` with shaders, for a recurrent layer whose pages are in a slab."""
+
     def __init__(self, launcher: Launcher, slab: Slab, layout: StateFormat) -> None:
         self._launcher, self._slab, self._layout = launcher, slab, layout
+        # Each array of the state has a template, which gives its type and its place in a page.
         self._templates: list[Template] = [
             [("T", dtype), ("AT_WORD", offset // 4), ("SIZE", math.prod(shape))]
             for shape, dtype, offset in zip(
@@ -24,12 +30,9 @@ class ShaderStates:
         ]
 
     def read(self, state_indices: StateIndices, array: int) -> mx.array:
-        shape, dtype, count = (
-            self._layout.shapes[array],
-            self._layout.dtypes[array],
-            len(state_indices.dst),
-        )
-        grid, outputs = (math.prod(shape), count, 1), [((count, *shape), dtype)]
+        shape, dtype = self._layout.shapes[array], self._layout.dtypes[array]
+        num_seqs = len(state_indices.dst)
+        grid, outputs = (math.prod(shape), num_seqs, 1), [((num_seqs, *shape), dtype)]
         launch = Launch("read_state", self._slab.page_words, self._templates[array], grid, outputs)
         return self._launcher.on_slab(self._slab, launch, state_indices.pairs)[0]
 
@@ -41,55 +44,58 @@ class ShaderStates:
     def delta_rule(self, state_indices: StateIndices, inputs: Sequence[mx.array]) -> mx.array:
         rule, (queries, _, values, *_) = self._layout.delta, inputs
         assert rule is not None
-        heads, value_size, key_size = self._layout.shapes[rule.array]
-        launch = Launch(
-            "delta",
-            self._slab.page_words,
-            [
-                *self._templates[rule.array][:2],
-                ("Out", queries.dtype),
-                ("HEADS", heads),
-                ("KEY_HEADS", rule.key_heads),
-                ("KEY_SIZE", key_size),
-                ("VALUE_SIZE", value_size),
-                ("GATES", rule.gates),
-            ],
-            (32, value_size, len(values) * heads),
-            [(values.shape, queries.dtype)],
-            (32, min(4, value_size), 1),
+        num_heads, value_size, key_size = self._layout.shapes[rule.array]
+        template: Template = [
+            *self._templates[rule.array][:2],  # The kernel takes T and AT_WORD, but not SIZE.
+            ("Out", queries.dtype),
+            ("HEADS", num_heads),
+            ("KEY_HEADS", rule.key_heads),
+            ("KEY_SIZE", key_size),
+            ("VALUE_SIZE", value_size),
+            ("GATES", rule.gates),
+        ]
+        grid, threadgroup = (32, value_size, len(values) * num_heads), (32, min(4, value_size), 1)
+        outputs = [(values.shape, queries.dtype)]
+        launch = Launch("delta", self._slab.page_words, template, grid, outputs, threadgroup)
+        query_len = _query_len_input(values.shape[1])
+        results = self._launcher.on_slab(
+            self._slab, launch, state_indices.pairs, query_len, *inputs
         )
-        length = _length(values.shape[1])
-        return self._launcher.on_slab(self._slab, launch, state_indices.pairs, length, *inputs)[0]
+        return results[0]
 
 
 @functools.cache
-def _length(length: int) -> mx.array:
-    return mx.array([length])
+def _query_len_input(query_len: int) -> mx.array:
+    """Return `query_len` as a shader input, cached so that no layer or step builds it again."""
+    return mx.array([query_len])
 
 
 class ShaderStorage:
+    """Implements `Storage` with slabs, each allocated when the first layer names it."""
+
     def __init__(self, num_blocks: int, compiler: Compiler) -> None:
         self._num_blocks = num_blocks
         self.launcher = Launcher(compiler)
         self.slabs: dict[int, Slab] = {}
 
     def pages(self, slab: int, page_bytes: int, layout: PageFormat, block_size: int) -> ShaderPages:
-        return ShaderPages(self.launcher, self._slab(slab, page_bytes), layout, block_size)
+        return ShaderPages(self.launcher, self._get_slab(slab, page_bytes), layout, block_size)
 
     def states(self, slab: int, page_bytes: int, layout: StateFormat) -> ShaderStates:
-        return ShaderStates(self.launcher, self._slab(slab, page_bytes), layout)
+        return ShaderStates(self.launcher, self._get_slab(slab, page_bytes), layout)
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
-        ids = shader_ints(np.array(pairs))
+        block_ids = shader_ints(np.array(pairs))
         for slab in self.slabs.values():
             launch = Launch("copy", slab.page_words, [], (slab.page_words, len(pairs), 1))
-            self.launcher.on_slab(slab, launch, ids)
+            self.launcher.on_slab(slab, launch, block_ids)
 
     def submit(self, *results: mx.array) -> mx.array:
+        # The latest fence depends on every kernel that has touched a slab, so on every write.
         mx.async_eval(*results, self.launcher.fence)
         return self.launcher.fence
 
-    def _slab(self, index: int, page_bytes: int) -> Slab:
-        if index not in self.slabs:
-            self.slabs[index] = Slab(self._num_blocks, page_bytes)
-        return self.slabs[index]
+    def _get_slab(self, slab: int, page_bytes: int) -> Slab:
+        if slab not in self.slabs:
+            self.slabs[slab] = Slab(self._num_blocks, page_bytes)
+        return self.slabs[slab]

@@ -1,8 +1,9 @@
-// Stores one array of recurrent state in each sequence's page, in place.
+// Stores one array of recurrent state in each sequence's page, in place. In a page, the array
+// starts AT_WORD 32-bit words in.
 //
-// moves   [sequences, 2]. The second is the block, or negative for none.
-// state   [sequences, SIZE]. In a page it starts AT_WORD words in.
-// grid    (SIZE, sequences)
+// state_indices  [sequences, 2]. The second column is the block id to write, or negative to skip.
+// state          [sequences, SIZE] of T
+// grid           (SIZE, sequences)
 
 const int index = int(thread_position_in_grid.x);
 const int sequence = int(thread_position_in_grid.y);
@@ -10,7 +11,7 @@ if (index == 0 && sequence == 0) {
   next_fence[0] = fence[0];
 }
 
-const int block = moves[2 * sequence + 1];
+const int block = state_indices[2 * sequence + 1];
 if (block >= 0) {
   device T* stored = (device T*)(page_of<PAGE_WORDS>(slab, block) + AT_WORD);
   stored[index] = state[long(sequence) * SIZE + index];

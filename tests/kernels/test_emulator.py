@@ -27,6 +27,7 @@ def normal(seed, *shape):
 
 
 def run(source, inputs=(), header="", threads=64, size=64, dtype=mx.float32):
+    """Emulate a kernel whose inputs are named `a`, `b` and `c`, and return its output `out`."""
     names = list("abc"[: len(inputs)])
     kernel = EmulatedKernel(
         name="test",
@@ -90,12 +91,17 @@ def test_reproduces_mlx_lm_gated_delta(monkeypatch, dtype, packed):
     inputs = (q, k, v, mx.sigmoid(normal(4, 2, 5, 4)), beta, normal(5, 2, 4, 32, 128))
     actual = gated_delta._gated_delta_kernel_impl(*inputs, None, allow_packed=packed)
     expected = gated_delta.gated_delta_ops(*(x.astype(mx.float32) for x in inputs))
-    for ours, theirs in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(numpy_of(ours), numpy_of(theirs), atol=TOLERANCE[dtype] / 3)
+    for emulated, reference in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(
+            numpy_of(emulated), numpy_of(reference), atol=TOLERANCE[dtype] / 3
+        )
 
 
 def test_matrix_lanes_are_laid_out_as_in_mlx():
-    """MLX's own attention relies on this layout, and states it in `get_coord`."""
+    """The shaders and the emulator assign 8x8 matrix elements to lanes as MLX's `get_coord` does.
+
+    MLX's attention relies on that layout on real GPUs, which is the evidence that it is right.
+    """
     text = (MLX_KERNELS / "steel/attn/mma.h").read_text()
     coordinates = re.search(r"const short qid = .*?const short fn = .*?;", text, re.DOTALL)[0]
     source = f"""const int simd_lane_id = int(thread_index_in_simdgroup);
@@ -118,6 +124,7 @@ def test_a_partial_simd_group_sums_only_its_own_lanes():
 
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 INDEX = "int i = int(thread_position_in_grid.x);"
+# Each case is the body of an invalid kernel and a pattern that its error message must match.
 INVALID = {
     "pointer without a space": ("const float* p = a; out[0] = p[0];", "no address space"),
     "local pointer without one": ("float x[2] = {}; float* p = x; out[0] = p[0];", "no address"),
@@ -164,6 +171,7 @@ def test_rejects_invalid_helpers(header, message):
 
 
 def test_accepts_the_valid_neighbours():
+    """The valid counterparts of the cases in `INVALID` compile and run."""
     source = f"""{INDEX} threadgroup float x[8192];
         const device float* p = a; const constant float* q = b;
         x[i] = p[0] + q[0] + i; {BARRIER} out[i] = bfloat(x[63 - i]);"""
@@ -193,4 +201,4 @@ def test_removing_any_barrier_gives_a_wrong_answer(monkeypatch, name, offset):
         patch.setattr(shaders, "source", lambda n: without if n == name else original(n))
         broken = error()
     assert error() <= TOLERANCE[mx.float32]
-    assert not broken <= 0.01
+    assert not broken <= 0.01  # The negation also accepts an error of NaN.

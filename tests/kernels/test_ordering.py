@@ -1,4 +1,7 @@
-"""The graph that a Mac would run, traced through the real `mx.fast.metal_kernel`."""
+"""Checks that the fence orders the kernels that touch a slab, in the graph that a Mac would run.
+
+The graph is traced through the real `mx.fast.metal_kernel`, and is never evaluated.
+"""
 
 import itertools
 
@@ -13,13 +16,16 @@ from metal_plugin.kernels.shaders import Slab
 from metal_plugin.models.loading import build_module
 from metal_plugin.models.probe import fit_model
 
-# (position, length) of two sequences: prefills, a mixed step, then decodes over two partitions
+# Each step has the (num_computed_tokens, query_len) of two sequences. The steps are two prefills,
+# a mixed batch, and two decodes of which one spans two partitions.
 STEPS = [[(0, 20), (0, 270)], [(20, 1), (270, 12)], [(21, 1), (282, 1)]]
 
 
 def traced_steps(folder):
+    """Return the events that MLX's exporter reports for running `STEPS` on a model."""
     model = fit_model(build_module(folder, mx.float32, {}, False), "model", mx.float32)
-    places = [Placement(0, index % 2, 2**16) for index in range(len(model.layers))]  # overlaid
+    # All the layers share two slabs.
+    places = [Placement(0, index % 2, 2**16) for index in range(len(model.layers))]
     pool = KVPool(Backend.METAL, 16, [64], model.layers, places)
     storage, block_tables = pool.storage, np.arange(1, 11, dtype=np.int32).reshape(2, 5)
     slabs = list(storage.slabs.values())
@@ -29,9 +35,12 @@ def traced_steps(folder):
         for slab, start, memory in zip(slabs, arrays[:2], arrays[2:], strict=True):
             slab.start, slab.memory = start, memory
         logits = []
-        for runs in STEPS:
+        for extents in STEPS:
             storage.copy([(1, 12)])
-            spans = [Span(*run, [table], 0) for run, table in zip(runs, block_tables, strict=True)]
+            spans = [
+                Span(*extent, [block_table], 0)
+                for extent, block_table in zip(extents, block_tables, strict=True)
+            ]
             tokens = mx.ones(sum(span.query_len for span in spans), mx.int32)
             logits.append(model.forward(InputBatch.pack(spans, tokens, [1, 1]), pool))
         return [storage.launcher.fence, *logits]
@@ -50,10 +59,10 @@ def traced_steps(folder):
 def test_the_fence_orders_every_kernel_that_touches_a_slab(checkpoint, model_type):
     events = traced_steps(checkpoint(model_type, head_dim=64))
     fence, *arrays = next(event["inputs"] for event in events if event["type"] == "inputs")
-    starts, wholes = set(arrays[:2]), set(arrays[2:])
+    starts, memories = set(arrays[:2]), set(arrays[2:])
     nodes = [event for event in events if event["type"] == "primitive"]
 
-    assert not any(wholes & set(node["inputs"]) for node in nodes)
+    assert not any(memories & set(node["inputs"]) for node in nodes)
     touching = [node for node in nodes if starts & set(node["inputs"])]
     assert {node["name"] for node in touching} == {"CustomKernel"}
     launched = {node["arguments"][0].split("_")[3] for node in touching}
@@ -61,7 +70,7 @@ def test_the_fence_orders_every_kernel_that_touches_a_slab(checkpoint, model_typ
     largest = max(np.prod(shape) for node in touching for _, shape, _ in node["inputs"][:1])
     assert largest == 16
 
-    # One chain, from the first fence to the one that the step submits.
+    # The kernels form a single chain, from the first fence to the one that the step submits.
     assert fence in touching[0]["inputs"]
     for earlier, later in itertools.pairwise(touching):
         assert earlier["outputs"][0] in later["inputs"]
@@ -70,7 +79,6 @@ def test_the_fence_orders_every_kernel_that_touches_a_slab(checkpoint, model_typ
 
 
 def test_a_slab_start_is_a_view_of_the_slab():
-
     slab = Slab(4, 4096)
     start, memory = np.asarray(slab.start), np.asarray(slab.memory)
     assert (start.ctypes.data, start.size) == (memory.ctypes.data, 16)

@@ -1,3 +1,5 @@
+"""Checks that splitting a step's attention into pieces bounds their work and keeps the result."""
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -12,8 +14,8 @@ from tests.support.pages import Contexts
 @pytest.mark.parametrize("window", [0, 21])
 @pytest.mark.parametrize("max_pairs", [1, 700, 3000])
 def test_pieces_are_bounded_and_give_the_same_result(monkeypatch, backend, window, max_pairs):
-    runs = [(300, 1), (5, 1), (40, 8), (0, 30), (100, 45)]
-    contexts = Contexts(backend, PageFormat(2, 16, 16, mx.float32), 16, runs, 0)
+    extents = [(300, 1), (5, 1), (40, 8), (0, 30), (100, 45)]
+    contexts = Contexts(backend, PageFormat(2, 16, 16, mx.float32), 16, extents, 0)
     pages, attn_params = contexts.pages, AttentionParams(6, 0.25, window)
     queries = contexts.draw(85, 6, 1, 16)
     whole = pages.attend(queries, contexts.attn_metadata, attn_params, None)
@@ -21,17 +23,13 @@ def test_pieces_are_bounded_and_give_the_same_result(monkeypatch, backend, windo
     calls, attend = [], pages.attend
     monkeypatch.setattr(pages, "attend", lambda *args: calls.append(args[1]) or attend(*args))
     monkeypatch.setattr(pieces, "MAX_MULTIPLIES", max_pairs * 6 * 32)
-    cut = pieces.attend_in_pieces(pages, queries, contexts.attn_metadata, attn_params, None)
-    np.testing.assert_allclose(np.array(cut), np.array(whole), atol=1e-5)
+    in_pieces = pieces.attend_in_pieces(pages, queries, contexts.attn_metadata, attn_params, None)
+    np.testing.assert_allclose(np.array(in_pieces), np.array(whole), atol=1e-5)
     assert len(calls) > 1
     for attn_metadata in calls:
-        seen = (
-            s.query_len
-            * (
-                s.num_computed_tokens
-                + s.query_len
-                - attn_params.first_visible(s.num_computed_tokens)
-            )
-            for s in attn_metadata.batch.spans
-        )
-        assert sum(seen) <= max_pairs or len(attn_metadata.batch.positions_np) == 1
+        num_pairs = 0
+        for span in attn_metadata.batch.spans:
+            seq_len = span.num_computed_tokens + span.query_len
+            num_keys = seq_len - attn_params.first_visible(span.num_computed_tokens)
+            num_pairs += span.query_len * num_keys
+        assert num_pairs <= max_pairs or len(attn_metadata.batch.positions_np) == 1

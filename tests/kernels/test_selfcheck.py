@@ -1,3 +1,5 @@
+"""Checks that the start-up check catches a broken shader and falls back to the twins."""
+
 import logging
 
 import mlx.core as mx
@@ -17,11 +19,12 @@ LAYERS = [
     ),
     StateLayer(StateFormat(((3, 8),), (mx.float32,)), (0,), 1),
 ]
+# Each fault is the name of a shader, a piece of its source, and the text to put in its place.
 FAULTS = {
     "none": ("write", "", ""),
     "does not compile": ("attend", "constexpr int ROWS", "constexpr ROWS"),
     "write is lost": ("write", "row[dim] = values", "(void)values"),
-    "gather is off by one": ("gather", "run[1] + index", "max(run[1] + index - 1, 0)"),
+    "gather is off by one": ("gather", "key_range[1] + index", "max(key_range[1] + index - 1, 0)"),
     "merge drops a partition": ("merge", "part = split;", "part = split + 1;"),
     "copy is lost": ("copy", "pairs[2 * pair])", "pairs[2 * pair + 1])"),
     "state is lost": ("read_state", "block >= 0", "block > 2"),

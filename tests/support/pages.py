@@ -1,4 +1,4 @@
-"""Random paged contexts, and attention over them in NumPy."""
+"""Fills a paged KV cache with random sequences, and computes reference attention in NumPy."""
 
 from unittest import mock
 
@@ -14,10 +14,10 @@ TOLERANCE = {mx.float32: 2e-5, mx.float16: 4e-3, mx.bfloat16: 3e-2}
 
 
 def build_attn_metadata(spans, block_size):
-    rows = sum(span.query_len for span in spans)
-    return AttentionMetadata(
-        InputBatch.pack(spans, mx.zeros(rows, mx.int32), [0] * len(spans)), 0, block_size
-    )
+    """Return the attention metadata of a step that has these spans and one KV cache group."""
+    num_tokens = sum(span.query_len for span in spans)
+    batch = InputBatch.pack(spans, mx.zeros(num_tokens, mx.int32), [0] * len(spans))
+    return AttentionMetadata(batch, 0, block_size)
 
 
 def numpy_of(array):
@@ -25,7 +25,11 @@ def numpy_of(array):
 
 
 def attention(queries, keys, values, position, attn_params, sinks):
-    """queries [tokens, heads, size] from `position` on; keys and values [context, heads, size]."""
+    """Return the reference attention output of one sequence, as [query_len, num_heads, size].
+
+    `queries` is [query_len, num_heads, size], and its first token is at `position`. `keys` and
+    `values` are the whole sequence's, each [seq_len, num_kv_heads, size].
+    """
     if attn_params.latent:
         keys, values = np.concatenate([keys, values], -1), keys
     keys, values = (np.repeat(x, attn_params.num_heads // x.shape[1], 1) for x in (keys, values))
@@ -33,15 +37,21 @@ def attention(queries, keys, values, position, attn_params, sinks):
     if attn_params.soft_cap:
         scores = attn_params.soft_cap * np.tanh(scores / attn_params.soft_cap)
     distance = position + np.arange(len(queries))[:, None] - np.arange(len(keys))
-    shares = np.exp(scores) * (
+    exp_scores = np.exp(scores) * (
         (distance >= 0) & (distance < (attn_params.sliding_window or np.inf))
     )
-    total = shares.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
-    return (shares / total @ values.swapaxes(0, 1)).swapaxes(0, 1)
+    total = exp_scores.sum(-1, keepdims=True) + (
+        0 if sinks is None else np.exp(sinks)[:, None, None]
+    )
+    return (exp_scores / total @ values.swapaxes(0, 1)).swapaxes(0, 1)
 
 
 def quantized(x, bits, group):
-    """To the nearest of evenly spaced levels, whose start and step are 16-bit floats."""
+    """Return `x` after quantizing and dequantizing it in groups of `group` elements.
+
+    Each element goes to the nearest of its group's evenly spaced levels, whose start (the bias)
+    and spacing (the scale) are float16.
+    """
     groups = numpy_of(x).astype(np.float32).reshape(-1, group)
     bias = groups.min(-1, keepdims=True).astype(np.float16).astype(np.float32)
     scale = np.maximum((groups.max(-1, keepdims=True) - bias) / (2**bits - 1), 2.0**-14)
@@ -51,60 +61,59 @@ def quantized(x, bits, group):
 
 
 class Contexts:
-    """Sequences in shuffled blocks, in a pool whose every other slot holds NaN."""
+    """One layer's pages, holding random sequences in shuffled blocks and NaN in all unused slots.
 
-    def __init__(self, backend, layout, block_size, runs, seed):
+    `extents` has the (num_computed_tokens, query_len) of each sequence in the step under test,
+    whose keys and values are already written. `history` has each sequence's keys and values as
+    the cache should return them.
+    """
+
+    def __init__(self, backend, layout, block_size, extents, seed):
         self.layout, self.block_size = layout, block_size
         self.rng = np.random.default_rng(seed)
-        runs = sorted(runs, key=lambda run: run[1])
-        counts = [-(-(position + length) // block_size) for position, length in runs]
-        num_blocks = sum(counts) + 2
+        extents = sorted(extents, key=lambda extent: extent[1])
+        blocks_per_seq = [
+            -(-(position + query_len) // block_size) for position, query_len in extents
+        ]
+        num_blocks = sum(blocks_per_seq) + 2
         self.storage = make_storage(backend, num_blocks)
         self.pages = self.storage.pages(0, layout.token_bytes * block_size, layout, block_size)
         everything = Span(0, num_blocks * block_size, [np.arange(num_blocks, dtype=np.int32)], 0)
-        self._write(everything, *(x * np.nan for x in self._draw_pair(everything.query_len)))
+        self._write(everything, *(x * np.nan for x in self._draw_kv(everything.query_len)))
 
-        blocks = 1 + self.rng.permutation(num_blocks - 1).astype(np.int32)
-        block_tables = np.split(blocks, np.cumsum(counts))
+        block_ids = 1 + self.rng.permutation(num_blocks - 1).astype(np.int32)
+        block_tables = np.split(block_ids, np.cumsum(blocks_per_seq))
         self.spans = [
-            Span(*run, [table], 0) for run, table in zip(runs, block_tables, strict=False)
+            Span(*extent, [block_table], 0)
+            for extent, block_table in zip(extents, block_tables, strict=False)
         ]
-        self.history = [self._draw_pair(position + length) for position, length in runs]
+        self.history = [self._draw_kv(position + query_len) for position, query_len in extents]
         for span, (keys, values) in zip(self.spans, self.history, strict=True):
-            if span.num_computed_tokens:
-                past = span._replace(num_computed_tokens=0, query_len=span.num_computed_tokens)
-                self._write(
-                    past, keys[: span.num_computed_tokens], values[: span.num_computed_tokens]
-                )
+            if num_computed := span.num_computed_tokens:
+                past = span._replace(num_computed_tokens=0, query_len=num_computed)
+                self._write(past, keys[:num_computed], values[:num_computed])
         self.attn_metadata = build_attn_metadata(self.spans, block_size)
-        new = [
-            mx.concatenate(
-                [
-                    pair[i][s.num_computed_tokens :]
-                    for s, pair in zip(self.spans, self.history, strict=True)
-                ]
-            )
-            for i in range(2)
+        new_kv = [
+            (keys[span.num_computed_tokens :], values[span.num_computed_tokens :])
+            for span, (keys, values) in zip(self.spans, self.history, strict=True)
         ]
-        self.pages.write(*new, self.attn_metadata, None)
+        new_keys, new_values = (mx.concatenate(list(part)) for part in zip(*new_kv, strict=True))
+        self.pages.write(new_keys, new_values, self.attn_metadata, None)
         if layout.bits:
             self.history = [
-                [
-                    quantized(x, layout.bits, size)
-                    for x, size in zip(pair, layout.groups, strict=True)
-                ]
-                for pair in self.history
+                [quantized(x, layout.bits, size) for x, size in zip(kv, layout.groups, strict=True)]
+                for kv in self.history
             ]
 
     def draw(self, *shape):
         return mx.array(self.rng.standard_normal(shape, np.float32)).astype(self.layout.dtype)
 
     def attention_error(self, attn_params):
-        # vLLM frees the blocks behind a window. Block 0 holds NaN.
+        """Return the largest error of attention on random queries, relative to the reference."""
+        # vLLM replaces the blocks behind a sliding window with block 0, which here holds NaN.
         for span in self.spans:
-            span.block_tables[0][
-                : attn_params.first_visible(span.num_computed_tokens) // self.block_size
-            ] = 0
+            num_freed = attn_params.first_visible(span.num_computed_tokens) // self.block_size
+            span.block_tables[0][:num_freed] = 0
         attn_metadata = build_attn_metadata(self.spans, self.block_size)
         size = self.layout.head_size + attn_params.latent * self.layout.head_size_v
         queries = self.draw(len(attn_metadata.batch.positions_np), attn_params.num_heads, 1, size)
@@ -113,12 +122,12 @@ class Contexts:
         expected = np.concatenate(
             [
                 attention(
-                    *(numpy_of(x)[:, :, 0] for x in (queries[row : row + span.query_len], *pair)),
+                    *(numpy_of(x)[:, :, 0] for x in (queries[row : row + span.query_len], *kv)),
                     span.num_computed_tokens,
                     attn_params,
                     None if sinks is None else numpy_of(sinks),
                 )
-                for span, pair, row in zip(
+                for span, kv, row in zip(
                     self.spans,
                     self.history,
                     attn_metadata.batch.query_start_loc.tolist(),
@@ -129,16 +138,16 @@ class Contexts:
         return np.abs(actual - expected).max() / np.abs(expected).max()
 
     def bytes_loaded(self, attn_params):
-        """What attention reads from the pool, on the emulator."""
+        """Return how many bytes attention loads from the pool, which only the emulator counts."""
         memory = np.asarray(self.storage.slabs[0].memory)
         meter = Meter(memory.ctypes.data, memory.ctypes.data + memory.nbytes)
         with mock.patch.object(EmulatedKernel, "meter", meter):
             assert self.attention_error(attn_params) <= TOLERANCE[self.layout.dtype]
         return meter.bytes
 
-    def _draw_pair(self, length):
+    def _draw_kv(self, num_tokens):
         sizes = (self.layout.head_size, self.layout.head_size_v)
-        return [self.draw(length, self.layout.num_kv_heads, 1, size) for size in sizes]
+        return [self.draw(num_tokens, self.layout.num_kv_heads, 1, size) for size in sizes]
 
     def _write(self, span, keys, values):
         self.pages.write(keys, values, build_attn_metadata([span], self.block_size), 0)

@@ -1,10 +1,11 @@
-// Runs a grid on the host: one threadgroup at a time, each of its threads a fiber.
+// Runs a kernel's grid on the CPU, one threadgroup at a time, with a fiber for each GPU thread.
 //
 // A SIMD group runs as far as it can, to a barrier or its end, before the next one starts.
 // That is the widest skew that a GPU allows, so a missing barrier shows as a wrong result.
 #pragma once
 
-// Threadgroup variables are linked into one section, to be measured and poisoned.
+// All threadgroup variables are linked into one section, so that the scheduler can check their
+// total size and fill them with NaN before each threadgroup runs.
 extern "C" char __start_threadgroup_memory[] __attribute__((weak, visibility("hidden")));
 extern "C" char __stop_threadgroup_memory[] __attribute__((weak, visibility("hidden")));
 
@@ -22,7 +23,9 @@ struct Fiber {
 
 static Fiber fibers[1024], *current;
 static Context scheduler;
-static Exchange exchanges[2], *filling;  // lanes read one while they fill the other
+// There are two exchanges, because the first lanes to resume fill in the operands of their next
+// SIMD operation while the other lanes have yet to read those of the previous one.
+static Exchange exchanges[2], *filling;
 static void** bound;
 static const char* failure;
 
@@ -79,9 +82,11 @@ static void run_simd_group(Fiber* lanes, int count) {
   }
 }
 
+// Runs the `count` threads of one threadgroup to their end. With `backwards`, its SIMD groups take
+// turns in reverse order, so that a race shows whichever of them it favours.
 static void run_threadgroup(int count, bool backwards) {
   for (char* byte = __start_threadgroup_memory; byte < __stop_threadgroup_memory; byte++)
-    *byte = -1;  // NaN in every float type
+    *byte = -1;  // Bytes of 0xFF read as NaN in every float type.
   const int groups = (count + 31) / 32;
   do {
     for (int i = 0; i < groups; i++) {
@@ -94,7 +99,8 @@ static void run_threadgroup(int count, bool backwards) {
   } while (!failure && fibers[0].state != DONE);
 }
 
-// `grid` counts threads, so the threadgroups at its edges can be partial. Returns an error or null.
+// Runs the kernel over a whole grid, and returns an error message, or null on success. `grid`
+// counts threads, so the threadgroups at its edges can be partial.
 extern "C" __attribute__((visibility("default"))) const char* dispatch(
     void** buffers, const uint* grid, const uint* group, char* stacks, size_t stack_size) {
   if (__stop_threadgroup_memory - __start_threadgroup_memory > 32768)
@@ -119,7 +125,8 @@ extern "C" __attribute__((visibility("default"))) const char* dispatch(
 }
 }  // namespace emulator
 
-// The sanitizer calls these. They end the dispatch, not the process.
+// The undefined-behaviour sanitizer calls these handlers. They end the dispatch with an error
+// message instead of aborting the process.
 #define REPORT(check, message)                         \
   extern "C" void __ubsan_handle_##check##_minimal() { \
     emulator::failure = message;                       \
@@ -133,7 +140,8 @@ REPORT(mul_overflow, "a signed integer overflows")
 REPORT(negate_overflow, "a signed integer overflows")
 REPORT(divrem_overflow, "a signed integer overflows")
 
-// In a counting build, the compiler reports each load here.
+// In a build that counts loads, the compiler inserts a call of one of these hooks at every load.
+// They add up the bytes that are loaded from the addresses [watched.begin, watched.end).
 extern "C" {
 __attribute__((visibility("default"))) struct { size_t begin, end, bytes; } watched;
 }
