@@ -1,1 +1,1 @@
-"""What each layer caches, how vLLM accounts for it, and the pool that holds it."""
+"""Describes what each layer caches, reports that to vLLM, and allocates the pool that holds it."""

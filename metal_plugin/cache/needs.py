@@ -1,4 +1,4 @@
-"""What a model's layers ask of the memory plan."""
+"""Works out from a model's layers how much memory it needs, as the input of the memory plan."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,11 @@ from metal_plugin.cache.defaults import CHECKPOINT_TOKENS
 from metal_plugin.cache.layers import AttentionLayer, Layer, StateLayer
 from metal_plugin.memory.plan import Needs
 
-_LOGIT_COPIES = 8  # float32 rows that sampling holds for a sequence
-_PROMPT_LOGIT_ROWS = 128  # float32 rows that scoring a prompt holds
-_STATE_COPIES = 16  # of one layer's state: read, updated and queued, for the layers in flight
+_LOGIT_COPIES = 8  # Sampling holds this many float32 copies of each row of logits.
+_PROMPT_LOGIT_ROWS = 128  # Prompt logprobs hold this many float32 rows of logits at a time.
+# A step holds this many copies of one layer's state for each sequence, since every layer in flight
+# has a state that was read, one that was updated and one that is queued to be written.
+_STATE_COPIES = 16
 
 
 def needs_of(
@@ -22,28 +24,47 @@ def needs_of(
     waste: float = 1,
     draft_rows: int = 0,
 ) -> Needs:
-    """`waste` is the pool's size for each byte that the layers put in it."""
-    attention = [layer for layer in layers if isinstance(layer, AttentionLayer)]
-    states = [layer.layout.offsets[-1] for layer in layers if isinstance(layer, StateLayer)]
-    sizes = [
+    """Return the memory needs of a model that has these layers.
+
+    Args:
+        weights: The size of the weights in bytes.
+        max_context: The longest context that the model may serve, in tokens.
+        step_token: The bytes of activations for each token of a step.
+        num_logits: The length of a row of logits, which is the size of the vocabulary.
+        block_size: The number of tokens in a block.
+        waste: The bytes of pool that each byte cached by the layers takes. Padding and the
+            portable storage raise it above 1, and a pipeline stage's share lowers it.
+        draft_rows: The rows of logits that draft tokens can add to a step.
+    """
+    attention_layers = [layer for layer in layers if isinstance(layer, AttentionLayer)]
+    state_sizes = [layer.layout.offsets[-1] for layer in layers if isinstance(layer, StateLayer)]
+    # Each attention layer has a window, which is 0 for full attention, and a size per token.
+    token_sizes = [
         (layer.sliding_window or layer.attention_chunk_size, layer.layout.token_bytes)
-        for layer in attention
+        for layer in attention_layers
     ]
-    windows = tuple((window, round(waste * size)) for window, size in sizes if window)
-    # A state stays cached at the end of each step of a prefill, which is half the interval.
-    checkpoint = 2 * waste * sum(states) + sum(window * size for window, size in windows)
+    windows = tuple((window, round(waste * size)) for window, size in token_sizes if window)
+    # For every CHECKPOINT_TOKENS tokens, the prefix cache keeps each sliding window once and each
+    # recurrent state twice, because a state stays cached after every prefill step, and a step
+    # is half that many tokens.
+    checkpoint_bytes = 2 * waste * sum(state_sizes) + sum(window * size for window, size in windows)
+    unquantized_token_bytes = max(
+        (layer.layout._replace(bits=0).token_bytes for layer in attention_layers), default=0
+    )
+    block_bytes = sum(state_sizes) + block_size * sum(size for _, size in token_sizes)
     return Needs(
         weights=weights,
         max_context=max_context,
         step_token=step_token,
-        sequence=_LOGIT_COPIES * 4 * num_logits + _STATE_COPIES * max(states, default=0),
-        # Prefill copies one layer's context out of the pages, and the next layer's can overlap it.
-        gathered_token=2
-        * max((x.layout._replace(bits=0).token_bytes for x in attention), default=0),
+        sequence=_LOGIT_COPIES * 4 * num_logits + _STATE_COPIES * max(state_sizes, default=0),
+        # A prefill copies one layer's context out of the pages, and the next layer's copy can
+        # exist at the same time.
+        gathered_token=2 * unquantized_token_bytes,
         scratch=(_PROMPT_LOGIT_ROWS + _LOGIT_COPIES * draft_rows) * 4 * num_logits,
-        full_token=round(waste * sum(size for window, size in sizes if not window)),
+        full_token=round(waste * sum(size for window, size in token_sizes if not window)),
         windows=windows,
-        # Two states while one moves on. vLLM's null block and rounding take about as much again.
-        fixed=round(4 * waste * (sum(states) + block_size * sum(size for _, size in sizes))),
-        checkpoint_token=round(checkpoint / CHECKPOINT_TOKENS),
+        # A request holds two blocks of each layer while its state moves from one to the next.
+        # vLLM's null block and rounding up to whole blocks take about as much again.
+        fixed=round(4 * waste * block_bytes),
+        checkpoint_token=round(checkpoint_bytes / CHECKPOINT_TOKENS),
     )

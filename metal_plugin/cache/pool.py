@@ -1,8 +1,8 @@
-"""The page pool: where each layer's pages are, and which block table addresses them."""
+"""The KV pool, which holds each layer's pages and knows which block table addresses them."""
 
 import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
@@ -10,17 +10,28 @@ from metal_plugin.backend import Backend
 from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.cache.specs import layer_name
 from metal_plugin.input_batch import InputBatch
+from metal_plugin.kernels.interface import Pages, States
 from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.storage import make_storage
 
 
 class Placement(NamedTuple):
-    group: int
-    slab: int  # Layers of different groups share one: a block id is in one group at a time.
-    page_bytes: int
+    """Where in the pool one layer's pages are."""
+
+    group: int  # The index of the layer's KV cache group, whose block tables it uses.
+    # Any number that identifies the layer's slab. Layers of different groups can share a slab,
+    # because vLLM gives a block id to one group at a time.
+    slab: int
+    page_bytes: int  # The size of a page in the slab, including any padding.
 
 
 class KVPool:
+    """The cached keys, values and recurrent states of all the layers that one worker runs.
+
+    `block_sizes` has an entry for each KV cache group. `groups` and `stores` have one for each
+    layer, whose store is `Pages` if it is an attention layer and `States` if it is recurrent.
+    """
+
     def __init__(
         self,
         backend: Backend,
@@ -30,9 +41,9 @@ class KVPool:
         places: Sequence[Placement],
     ) -> None:
         self.storage = make_storage(backend, num_blocks)
-        self.block_sizes = block_sizes  # of each group
-        self.groups = [place.group for place in places]  # of each layer
-        self.stores: list[Any] = [  # each layer's Pages or States
+        self.block_sizes = block_sizes
+        self.groups = [place.group for place in places]
+        self.stores: list[Pages | States] = [
             self.storage.pages(slab, page_bytes, layer.layout, block_sizes[group])
             if isinstance(layer, AttentionLayer)
             else self.storage.states(slab, page_bytes, layer.layout)
@@ -43,29 +54,37 @@ class KVPool:
     def for_vllm(
         cls, backend: Backend, layers: Sequence[Layer], config: KVCacheConfig, first: int = 0
     ) -> "KVPool":
-        """Follows vLLM's layout, with a slab for each offset in it, so its accounting holds."""
+        """Allocate the pool that vLLM's `KVCacheConfig` describes.
+
+        Each distinct offset at which vLLM places a layer becomes a slab, so layers share memory
+        as vLLM's accounting assumes. `first` is the index of `layers[0]` in the whole model,
+        which is not 0 in the later stages of a pipeline.
+        """
         groups = config.kv_cache_groups
-        group_of = {name: index for index, g in enumerate(groups) for name in g.layer_names}
-        places = {
+        group_of = {name: index for index, group in enumerate(groups) for name in group.layer_names}
+        place_of = {
             name: Placement(
-                group_of[name], tensor.offset + i * tensor.layer_stride, tensor.block_stride
+                group=group_of[name],
+                slab=tensor.offset + index * tensor.layer_stride,
+                page_bytes=tensor.block_stride,
             )
             for tensor in config.kv_cache_tensors
-            for i, name in enumerate(tensor.layers)
+            for index, name in enumerate(tensor.layers)
         }
         block_sizes = [group.block_size for group in groups]
-        ordered = [places[layer_name(first + index)] for index in range(len(layers))]
-        return cls(backend, config.num_blocks, block_sizes, layers, ordered)
+        places = [place_of[layer_name(first + index)] for index in range(len(layers))]
+        return cls(backend, config.num_blocks, block_sizes, layers, places)
 
     def last(self, count: int) -> "KVPool":
-        """The same pool, as a drafter sees it whose layers are the last `count`."""
-        part = copy.copy(self)
-        part.groups, part.stores = self.groups[-count:], self.stores[-count:]
-        return part
+        """Return a view of the pool with only its last `count` layers, which are a drafter's."""
+        view = copy.copy(self)
+        view.groups, view.stores = self.groups[-count:], self.stores[-count:]
+        return view
 
     def build_attn_metadata(self, batch: InputBatch) -> list[AttentionMetadata]:
-        """For each layer. Those of a group get the same object."""
-        groups = [
-            AttentionMetadata(batch, group, size) for group, size in enumerate(self.block_sizes)
+        """Return each layer's attention metadata for a step. A group's layers share one object."""
+        group_metadata = [
+            AttentionMetadata(batch, group, block_size)
+            for group, block_size in enumerate(self.block_sizes)
         ]
-        return [groups[group] for group in self.groups]
+        return [group_metadata[group] for group in self.groups]

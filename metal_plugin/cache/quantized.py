@@ -8,13 +8,17 @@ from metal_plugin.options import KV_BITS
 
 
 def with_cache_dtype(layers: Sequence[Layer], name: str) -> list[Layer]:
-    """Recurrent state stays as it is: it does not grow with the context."""
+    """Return the layers with their keys and values quantized as `--kv-cache-dtype name` asks.
+
+    A name that is not one of the plugin's quantized formats changes nothing. Recurrent state is
+    never quantized, since it does not grow with the context.
+    """
     if name not in KV_BITS:
         return list(layers)
     layouts = [layer.layout for layer in layers if isinstance(layer, AttentionLayer)]
-    sizes = {size for layout in layouts for size in (layout.head_size, layout.head_size_v)}
-    if not sizes or any(size % 16 or not size for size in sizes):
-        found = f"has heads of size {sorted(sizes)}" if sizes else "has no attention"
+    head_sizes = {size for layout in layouts for size in (layout.head_size, layout.head_size_v)}
+    if not head_sizes or any(size % 16 or not size for size in head_sizes):
+        found = f"has heads of size {sorted(head_sizes)}" if head_sizes else "has no attention"
         raise ValueError(
             f"--kv-cache-dtype {name} needs attention heads whose size is a multiple of 16, and "
             f"this model {found}. Start without it."

@@ -16,26 +16,36 @@ from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.kernels.interface import STATE_ALIGNMENT
 from shim_torch import torch_dtype
 
-LAYOUT = "LBHNC"  # Each layer's pages lie together, and within a page, each head's.
+# This is vLLM's name for the order of the pool's axes, from outermost to innermost: layer, block,
+# KV head, token within the block, and the elements of a key and value.
+LAYOUT = "LBHNC"
 
 
 def layer_name(index: int) -> str:
+    """Return the name under which vLLM knows the cache of the model's layer `index`."""
     return f"layers.{index}.cache"
 
 
 def layer_configs(
     layers: Sequence[Layer], config: VllmConfig, first: int = 0
 ) -> dict[str, KVCacheLayerConfig]:
-    return {layer_name(index): _config(layer, config) for index, layer in enumerate(layers, first)}
+    """Return vLLM's cache config for each layer, by layer name.
+
+    `first` is the index of `layers[0]` in the whole model, which is not 0 in the later stages of
+    a pipeline.
+    """
+    return {
+        layer_name(index): _layer_config(layer, config) for index, layer in enumerate(layers, first)
+    }
 
 
 def cache_groups(layers: Sequence[Layer], config: VllmConfig) -> list[KVCacheGroup]:
-    """The groups that vLLM is going to form."""
+    """Return the KV cache groups that vLLM will form from these layers, ahead of its doing so."""
     return get_kv_cache_groups(config, layer_configs(layers, config))
 
 
 def pages(layers: Sequence[Layer], config: VllmConfig) -> list[tuple[int, int]]:
-    """Each layer's block size and page bytes, once vLLM has made them fit each other."""
+    """Return each layer's (block size, page bytes), after vLLM has unified the page sizes."""
     sizes = {
         name: (group.block_size, spec.page_size_bytes)
         for group in cache_groups(layers, config)
@@ -45,30 +55,36 @@ def pages(layers: Sequence[Layer], config: VllmConfig) -> list[tuple[int, int]]:
 
 
 def narrowed(groups: list[KVCacheGroup], own: range) -> list[KVCacheGroup]:
-    """As a pipeline's stage gets them, which holds that range of the layers."""
+    """Return the groups as vLLM gives them to a pipeline stage that holds the layers in `own`."""
     return _project_kv_cache_groups_to_worker(groups, dict.fromkeys(map(layer_name, own)))
 
 
 def block_bytes(groups: Sequence[KVCacheGroup], overlaid: bool) -> int:
-    """The memory behind one block id. In portable storage only recurrent groups overlay."""
-    shared = [g.page_size_bytes for g in groups if overlaid or g.manager_cls is MambaManager]
-    return max(shared, default=0) + sum(g.page_size_bytes for g in groups) - sum(shared)
+    """Return the bytes of pool that one block id takes, over all layers.
+
+    With `overlaid`, as on the shader backends, all groups share the same memory, so the largest
+    one counts. Without it, as on the portable backend, only the recurrent groups share memory.
+    """
+    shared = [
+        group.page_size_bytes for group in groups if overlaid or group.manager_cls is MambaManager
+    ]
+    return max(shared, default=0) + sum(group.page_size_bytes for group in groups) - sum(shared)
 
 
-def _config(layer: Layer, config: VllmConfig) -> KVCacheLayerConfig:
-    cache = config.cache_config
+def _layer_config(layer: Layer, config: VllmConfig) -> KVCacheLayerConfig:
+    cache_config = config.cache_config
     if not isinstance(layer, AttentionLayer):
-        # Without prefix caching, a request keeps its state in one block for good.
-        caching = cache.enable_prefix_caching
+        # Without prefix caching, a request keeps its state in one block for its whole life.
+        caching = cache_config.enable_prefix_caching
         spec = MambaSpec(
-            block_size=cache.block_size if caching else config.model_config.max_model_len,
+            block_size=cache_config.block_size if caching else config.model_config.max_model_len,
             shapes=layer.layout.shapes,
             dtypes=tuple(map(torch_dtype, layer.layout.dtypes)),
             state_alignment=STATE_ALIGNMENT,
         )
         return MambaManager.layer_config(spec, enable_prefix_caching=caching)
     spec = AttentionSpec(
-        block_size=cache.block_size,
+        block_size=cache_config.block_size,
         num_kv_heads=layer.layout.num_kv_heads,
         head_size=layer.layout.head_size,
         head_size_v=layer.layout.head_size_v,
