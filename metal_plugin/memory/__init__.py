@@ -1,1 +1,1 @@
-"""Facts about the device, and how its memory is divided and wired."""
+"""Reads how much memory the device has, plans how to divide it, and wires it."""

@@ -1,4 +1,4 @@
-"""Facts about the device, and MLX's limits on it."""
+"""Reads how much memory the device has, and sets MLX's memory limits."""
 
 from dataclasses import dataclass
 
@@ -12,42 +12,53 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Device:
-    """Sizes in bytes."""
+    """The name of a device and the sizes of its memory, in bytes."""
 
     name: str
-    free: int  # what the system could hand out now without swapping
-    working_set: int  # what Metal recommends that the GPU use at most; elsewhere, all the RAM
-    max_buffer: int
+    free: int  # The memory that the system could hand out now without swapping.
+    # The most memory that Metal recommends the GPU use. Without Metal, this is all the RAM.
+    working_set: int
+    max_buffer: int  # The size of the largest single buffer that the device can allocate.
 
     def divided(self, count: int) -> "Device":
-        """What each of that many workers has of it."""
+        """Return one worker's equal share of the device, when `count` workers run on it."""
         name = f"{self.name}, shared by {count} workers," if count > 1 else self.name
         return Device(name, self.free // count, self.working_set // count, self.max_buffer)
 
 
 def read_device() -> Device:
+    """Return MLX's default device, with the memory that is free at this moment."""
     info, system = mx.device_info(), psutil.virtual_memory()
     return Device(
-        name=info["device_name"],
+        name=str(info["device_name"]),
         free=system.available,
-        working_set=info.get("max_recommended_working_set_size", system.total),
-        max_buffer=info.get("max_buffer_length", system.total),
+        working_set=int(info.get("max_recommended_working_set_size", system.total)),
+        max_buffer=int(info.get("max_buffer_length", system.total)),
     )
 
 
 def typical_mac(gigabytes: int) -> Device:
-    """A Mac with a desktop running. The shares are cautious guesses."""
+    """Return an imagined Mac with this much RAM and a desktop running, to plan for without one.
+
+    Its free memory, working set and largest buffer are cautious guesses.
+    """
     ram = gigabytes * GIB
     working_set = ram * 2 // 3 if gigabytes <= 32 else ram * 3 // 4
     return Device(f"a {gigabytes} GB Mac", ram - max(3 * GIB, ram // 8), working_set, ram // 2)
 
 
 def set_limits(wired: int, total: int, buffer_cache: int) -> int:
-    """Returns what is wired. Call it once: moving the limit under load has panicked Macs."""
+    """Set MLX's memory limits, and return the wired limit, or 0 if it could not be set.
+
+    `wired` is how many bytes to keep from being paged out, `total` is the size of the memory plan,
+    and `buffer_cache` is how many bytes of freed buffers MLX may keep for reuse. Call this only
+    once, because changing the wired limit under load has caused kernel panics on Macs.
+    """
     mx.set_cache_limit(buffer_cache)
     if mx.default_device() == mx.gpu:
-        mx.set_memory_limit(total + buffer_cache)  # Past it, MLX waits for queued work.
-    mx.clear_cache()  # Free buffers would take wired memory ahead of the pool.
+        # Beyond this limit, MLX waits for queued work to finish before it allocates more.
+        mx.set_memory_limit(total + buffer_cache)
+    mx.clear_cache()  # Otherwise freed buffers would use up the wired limit ahead of the pool.
     try:
         if wired:
             mx.set_wired_limit(wired)
@@ -58,4 +69,5 @@ def set_limits(wired: int, total: int, buffer_cache: int) -> int:
 
 
 def gib(size: float) -> str:
+    """Format a size in bytes for a message, such as "1.50 GiB"."""
     return f"{size / GIB:.2f} GiB"

@@ -1,4 +1,9 @@
-"""The memory plan: a pure function of the device, the model and the flags. Sizes are in bytes."""
+"""The memory plan, which divides the device's memory among weights, activations and the KV pool.
+
+The plan is a pure function of the device, the model's needs and the user's flags. It also settles
+three of vLLM's limits: `context` is max_model_len, `concurrency` is max_num_seqs, and `step` is
+max_num_batched_tokens. All sizes are in bytes.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -7,69 +12,82 @@ from functools import partial
 
 from metal_plugin.memory.device import Device, gib
 
-_STEPS = (2048, 1024, 512, 256, 128)  # tokens
-_CONCURRENCIES = (64, 32, 16, 8, 4, 2, 1)
-_SHORT_CONTEXT = 4096  # the least worth starting for
-_SMALL_REQUEST = 1024  # tokens that each concurrent request counts as
-_LONG_CONTEXT = 131_072  # what a coding agent may fill
-_CONTEXTS = 8  # With no flags, the pool holds at most this many of the longest.
-HEADROOM = 0.9  # of the working set, and of the memory that is free
+# The defaults to try for max_num_batched_tokens and for max_num_seqs, from best to worst.
+_STEP_CHOICES = (2048, 1024, 512, 256, 128)
+_CONCURRENCY_CHOICES = (64, 32, 16, 8, 4, 2, 1)
+_MIN_CONTEXT = 4096  # Unless a flag says so, the server does not start with a shorter context.
+_SMALL_REQUEST = 1024  # In choosing the concurrency, each request counts as this many tokens.
+_LONG_CONTEXT = 131_072  # A coding agent may fill a context of this many tokens.
+_MAX_POOL_CONTEXTS = 8  # With no flags, the pool is capped at this many full-length contexts.
+HEADROOM = 0.9  # The default budget is this fraction of the working set or of the free memory.
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What a model takes."""
+    """The memory that a model needs, as coefficients of the limits that the plan chooses."""
 
     weights: int
-    max_context: int
-    # Activations
-    step_token: int  # for each token of a step
-    sequence: int  # for each sequence of a step
-    gathered_token: int = 0  # for each token of the longest context
-    score_pair: int = 0  # for each token of a step times each of the longest context
-    scratch: int = 0
-    # The cache of one request
-    full_token: int = 0  # for each token
-    windows: tuple[tuple[int, int], ...] = ()  # (tokens in a window, bytes for each)
-    in_flight: int = 2  # steps
-    fixed: int = 0  # recurrent state, and blocks that are partly empty
-    checkpoint_token: int = 0  # what it also leaves in the prefix cache, for each token
+    max_context: int  # The longest context that the model may serve, in tokens.
+
+    # These fields give the size of the activations.
+    step_token: int  # Bytes per token of a step.
+    sequence: int  # Bytes per sequence of a step.
+    gathered_token: int = 0  # Bytes per token of the longest context, which a prefill gathers.
+    score_pair: int = 0  # Bytes per pair of a token of a step and one of the longest context.
+    scratch: int = 0  # Bytes that depend on none of the limits.
+
+    # These fields give the size of one request's cache.
+    full_token: int = 0  # Bytes per token, over all the full-attention layers.
+    # Each sliding-window or chunked layer has a (window in tokens, bytes per token) pair here.
+    windows: tuple[tuple[int, int], ...] = ()
+    in_flight: int = 2  # The number of steps that can be scheduled and not yet finished.
+    fixed: int = 0  # Bytes of recurrent state and of partly filled blocks, at any length.
+    # Bytes per token of the window and state checkpoints that a request leaves in the prefix cache.
+    checkpoint_token: int = 0
 
     @property
     def sliding_token(self) -> int:
-        return sum(size for _, size in self.windows)
+        """The bytes that one token takes over all the sliding-window layers."""
+        return sum(token_bytes for _, token_bytes in self.windows)
 
     def activations(self, step: int, concurrency: int, context: int) -> int:
-        varying = step * self.step_token + concurrency * self.sequence
-        return self.scratch + varying + context * (self.gathered_token + step * self.score_pair)
+        """Return the peak size of the activations under these limits."""
+        batch_bytes = step * self.step_token + concurrency * self.sequence
+        return self.scratch + batch_bytes + context * (self.gathered_token + step * self.score_pair)
 
     def cache(self, context: int, step: int) -> int:
-        """A sliding layer holds its window and the steps in flight."""
-        sliding = sum(
-            min(context, window + self.in_flight * step) * size for window, size in self.windows
+        """Return the bytes of pool that one request of `context` tokens needs.
+
+        A sliding-window layer holds only its window and the tokens of the steps in flight.
+        """
+        sliding_bytes = sum(
+            min(context, window + self.in_flight * step) * token_bytes
+            for window, token_bytes in self.windows
         )
-        return self.fixed + context * self.full_token + sliding
+        return self.fixed + context * self.full_token + sliding_bytes
 
 
 @dataclass(frozen=True)
 class Flags:
-    """None where the user gave none."""
+    """The user's flags that constrain the plan. A field is None if its flag was not given."""
 
-    utilization: float | None = None
-    pool: int | None = None
-    context: int | None = None
-    concurrency: int | None = None
-    step: int | None = None
+    utilization: float | None = None  # --gpu-memory-utilization
+    pool: int | None = None  # --kv-cache-memory-bytes
+    context: int | None = None  # --max-model-len
+    concurrency: int | None = None  # --max-num-seqs
+    step: int | None = None  # --max-num-batched-tokens
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The bytes set aside for weights, activations and the KV pool, and the limits they allow."""
+
     weights: int
     activations: int
     pool: int
-    context: int
-    concurrency: int
-    step: int
+    context: int  # The most tokens in one sequence, which is vLLM's max_model_len.
+    concurrency: int  # The most sequences in one step, which is vLLM's max_num_seqs.
+    step: int  # The most tokens in one step, which is vLLM's max_num_batched_tokens.
 
     @property
     def total(self) -> int:
@@ -77,6 +95,7 @@ class Plan:
 
 
 def check_weights_fit(device: Device, weights: int) -> None:
+    """Raise if `weights` bytes alone exceed the device's working set."""
     if weights > device.working_set:
         raise ValueError(
             f"The model does not fit: its weights take {gib(weights)}, and {device.name} can use "
@@ -85,69 +104,97 @@ def check_weights_fit(device: Device, weights: int) -> None:
 
 
 def plan_memory(device: Device, needs: Needs, flags: Flags) -> Plan:
-    """`device` is as it was before the weights loaded."""
+    """Return a plan that honours the flags and chooses every limit that they leave open.
+
+    `device` must have been read before the weights were loaded, so that its free memory still
+    includes theirs. Raise ValueError, with advice for the user, if no plan fits.
+    """
     check_weights_fit(device, needs.weights)
     ceiling = int((flags.utilization or 1) * device.working_set)
-    if flags.pool is not None:  # which, as in vLLM, overrules the utilization
+    if flags.pool is not None:  # As in vLLM, a given pool size overrules the utilization.
         ceiling = device.working_set
-    least = _least(needs, flags, ceiling)
+    min_total = _min_total(needs, flags, ceiling)
     budget = ceiling
     if flags.utilization is None and flags.pool is None:
-        # Leave the desktop what it uses now, unless the model could not start otherwise.
-        budget = max(least, int(HEADROOM * min(device.working_set, device.free)))
+        # Leave other apps the memory that they use now, unless the model could not start otherwise.
+        budget = max(min_total, int(HEADROOM * min(device.working_set, device.free)))
 
-    # Speed may take a quarter of what the least plan leaves over. Context gets the rest.
-    spare = budget - least
+    # Of what the smallest plan leaves over, larger steps may take a quarter and the activations of
+    # more sequences an eighth. The context gets the rest.
+    spare = budget - min_total
 
     def step_fits(step: int) -> bool:
-        # Sliding layers hold several steps, which must not crowd the context out of a given pool.
-        held = needs.cache(flags.context, step) if flags.context else 8 * step * needs.sliding_token
-        return (step - _STEPS[-1]) * _per_step(needs) <= spare / 4 and held <= (flags.pool or held)
+        # Sliding-window layers also cache the tokens of the steps in flight, which must not crowd
+        # the context out of a pool whose size the user gave.
+        cache_bytes = (
+            needs.cache(flags.context, step) if flags.context else 8 * step * needs.sliding_token
+        )
+        extra_bytes = (step - _STEP_CHOICES[-1]) * _bytes_per_step_token(needs)
+        return extra_bytes <= spare / 4 and cache_bytes <= (flags.pool or cache_bytes)
 
-    step = flags.step or _first(_STEPS, step_fits)
-    short = min(_SMALL_REQUEST, flags.context or needs.max_context)
-    each = needs.sequence + needs.cache(short, 0) - needs.fixed // 2  # The other half is shared.
-    concurrency = flags.concurrency or _first(
-        _CONCURRENCIES,
-        lambda n: (
-            n <= step
-            and (n - 1) * needs.sequence <= spare / 8
-            and n * each <= (flags.pool or spare + each)
+    step = flags.step or _first_fitting(_STEP_CHOICES, step_fits)
+    request_len = min(_SMALL_REQUEST, flags.context or needs.max_context)
+    # Half of `needs.fixed` is for the null block and for rounding, which all requests share.
+    request_bytes = needs.sequence + needs.cache(request_len, 0) - needs.fixed // 2
+    concurrency = flags.concurrency or _first_fitting(
+        _CONCURRENCY_CHOICES,
+        lambda num_seqs: (
+            num_seqs <= step
+            and (num_seqs - 1) * needs.sequence <= spare / 8
+            and num_seqs * request_bytes <= (flags.pool or spare + request_bytes)
         ),
     )
     step = flags.step or max(step, concurrency)
 
-    def room(context: int) -> int:
+    def room_for_pool(context: int) -> int:
         return budget - needs.weights - needs.activations(step, concurrency, context)
 
-    def fits(context: int) -> bool:
-        return needs.cache(context, step) <= (flags.pool or room(context)) <= room(context)
+    def context_fits(context: int) -> bool:
+        room = room_for_pool(context)
+        return needs.cache(context, step) <= (flags.pool or room) <= room
 
-    context = flags.context or max(1, _largest(needs.max_context, fits))
-    pool = flags.pool or room(context)
+    context = flags.context or max(1, _largest_fitting(needs.max_context, context_fits))
+    pool = flags.pool or room_for_pool(context)
     if flags.utilization is None and flags.pool is None:
-        # A small model has no use for the whole machine.
-        agent = min(context, _LONG_CONTEXT)
-        wanted = max(needs.cache(agent, step) + agent * needs.checkpoint_token, concurrency * each)
-        share = max(device.working_set // 2, 2 * needs.weights) - (budget - pool)
-        useful = _CONTEXTS * (needs.cache(context, step) + context * needs.checkpoint_token)
-        chosen = needs.cache(flags.context or 1, step)
-        pool = min(pool, max(min(max(wanted, share), max(useful, concurrency * each)), chosen))
-        context = flags.context or _largest(context, lambda n: needs.cache(n, step) <= pool)
+        # A small model has no use for the whole machine, so the pool shrinks to the lower of two
+        # caps, though never below one request of a context that the user asked for.
+        all_requests = concurrency * request_bytes
+
+        def cache_with_checkpoints(num_tokens: int) -> int:
+            return needs.cache(num_tokens, step) + num_tokens * needs.checkpoint_token
+
+        # The first cap keeps the whole plan within half the working set or twice the weights,
+        # unless a coding agent's context or the concurrent requests need more.
+        fair_share = max(device.working_set // 2, 2 * needs.weights) - (budget - pool)
+        agent_bytes = cache_with_checkpoints(min(context, _LONG_CONTEXT))
+        share_cap = max(agent_bytes, all_requests, fair_share)
+        # The second cap is the most that the server is likely to fill.
+        useful_cap = max(_MAX_POOL_CONTEXTS * cache_with_checkpoints(context), all_requests)
+        required = needs.cache(flags.context or 1, step)
+        pool = min(pool, max(min(share_cap, useful_cap), required))
+        context = flags.context or _largest_fitting(
+            context, lambda num_tokens: needs.cache(num_tokens, step) <= pool
+        )
     activations = needs.activations(step, concurrency, context)
     return Plan(needs.weights, activations, pool, context, concurrency, step)
 
 
-def _least(needs: Needs, flags: Flags, ceiling: int) -> int:
-    """The smallest plan that honours the flags. Raises, naming the one to change, if too large."""
+def _min_total(needs: Needs, flags: Flags, ceiling: int) -> int:
+    """Return the size of the smallest plan that honours the flags.
 
-    def total(own: Flags) -> int:
-        concurrency = own.concurrency or 1
-        step = own.step or max(_STEPS[-1], concurrency)
-        context = own.context or min(_SHORT_CONTEXT, needs.max_context)
-        pool = own.pool or needs.cache(context, step)
-        if own.pool and not own.context:  # The context is then as long as that pool allows.
-            context = _largest(needs.max_context, lambda n: needs.cache(n, step) <= pool)
+    If that exceeds `ceiling`, raise a ValueError that names the flag to change, where one would do.
+    """
+
+    def total(candidate: Flags) -> int:
+        concurrency = candidate.concurrency or 1
+        step = candidate.step or max(_STEP_CHOICES[-1], concurrency)
+        context = candidate.context or min(_MIN_CONTEXT, needs.max_context)
+        pool = candidate.pool or needs.cache(context, step)
+        if candidate.pool and not candidate.context:
+            # With a pool size but no context given, the context is as long as the pool allows.
+            context = _largest_fitting(
+                needs.max_context, lambda num_tokens: needs.cache(num_tokens, step) <= pool
+            )
         return needs.weights + needs.activations(step, concurrency, context) + pool
 
     def fits_with(name: str, value: int) -> bool:
@@ -160,7 +207,7 @@ def _least(needs: Needs, flags: Flags, ceiling: int) -> int:
     summary = f"{gib(needs.weights)} of weights, in the {gib(ceiling)} that it may use"
     for name, flag in _FLAG_NAMES.items():
         value = getattr(flags, name)
-        if value and (best := _largest(value, partial(fits_with, name))):
+        if value and (best := _largest_fitting(value, partial(fits_with, name))):
             raise ValueError(
                 f"{flag} {value} does not fit beside {summary}. "
                 f"The largest value that fits is {best}."
@@ -175,6 +222,7 @@ def _least(needs: Needs, flags: Flags, ceiling: int) -> int:
     )
 
 
+# The flag behind each field of `Flags`, in the order in which an error suggests lowering them.
 _FLAG_NAMES = {
     "pool": "--kv-cache-memory-bytes",
     "context": "--max-model-len",
@@ -183,15 +231,20 @@ _FLAG_NAMES = {
 }
 
 
-def _per_step(needs: Needs) -> int:
-    scores = needs.score_pair * min(needs.max_context, _LONG_CONTEXT)
-    return needs.step_token + needs.in_flight * needs.sliding_token + scores
+def _bytes_per_step_token(needs: Needs) -> int:
+    """Return what one more token per step costs in activations, scores and sliding-window cache."""
+    score_bytes = needs.score_pair * min(needs.max_context, _LONG_CONTEXT)
+    return needs.step_token + needs.in_flight * needs.sliding_token + score_bytes
 
 
-def _first(choices: tuple[int, ...], fits: Callable[[int], bool]) -> int:
+def _first_fitting(choices: tuple[int, ...], fits: Callable[[int], bool]) -> int:
+    """Return the first of `choices` that fits, or the last one if none does."""
     return next(filter(fits, choices), choices[-1])
 
 
-def _largest(limit: int, fits: Callable[[int], bool]) -> int:
-    """The largest of 1 to `limit` that fits, or 0."""
-    return bisect_left(range(1, limit + 1), True, key=lambda n: not fits(n))
+def _largest_fitting(limit: int, fits: Callable[[int], bool]) -> int:
+    """Return the largest integer from 1 to `limit` that fits, or 0 if none does.
+
+    This is a binary search, so every integer below one that fits must fit too.
+    """
+    return bisect_left(range(1, limit + 1), True, key=lambda value: not fits(value))
