@@ -1,4 +1,4 @@
-"""Where torch meets MLX: the MPS device, tensor exchange, and torch's device calls."""
+"""Connects torch and MLX: it picks torch's device, converts tensors, and guards device calls."""
 
 from shim_torch.device import default_device, guard_device_calls, synchronize
 from shim_torch.exchange import mlx_dtype, to_mlx, to_torch, torch_dtype

@@ -1,4 +1,4 @@
-"""Tensors and dtypes between torch and MLX, through DLPack."""
+"""Converts tensors between torch and MLX through DLPack, and maps their dtypes."""
 
 import mlx.core as mx
 import torch
@@ -8,8 +8,11 @@ from shim_torch.device import default_device, synchronize
 
 
 def to_torch(array: mx.array, device: torch.device | None = None) -> torch.Tensor:
-    """`array` on `device`, by default MPS. On the CPU the two share memory, so do not write."""
-    array = mx.contiguous(array)  # torch takes no negative strides
+    """Evaluate `array` and return it as a torch tensor on `device`, or on the default device.
+
+    A CPU tensor shares its memory with the array, so the caller must not write to it.
+    """
+    array = mx.contiguous(array)  # torch does not accept negative strides.
     mx.eval(array)
     # On a Mac, MLX exports a Metal buffer unless it is asked for a CPU one, and torch never asks.
     capsule = array.__dlpack__(dl_device=(DLDeviceType.kDLCPU, 0))
@@ -17,15 +20,17 @@ def to_torch(array: mx.array, device: torch.device | None = None) -> torch.Tenso
 
 
 def to_mlx(tensor: torch.Tensor) -> mx.array:
-    """A copy of `tensor`, from any device."""
+    """Return a copy of `tensor`, which may be on any device, as an MLX array."""
     if tensor.device.type != "cpu":
         synchronize()
     return mx.from_dlpack(tensor.detach().cpu().contiguous(), copy=True)
 
 
 def mlx_dtype(dtype: torch.dtype) -> mx.Dtype:
+    """Return the MLX dtype that corresponds to a torch dtype."""
     return mx.bool_ if dtype == torch.bool else getattr(mx, str(dtype).removeprefix("torch."))
 
 
 def torch_dtype(dtype: mx.Dtype) -> torch.dtype:
+    """Return the torch dtype that corresponds to an MLX dtype."""
     return getattr(torch, str(dtype).removeprefix("mlx.core."))
