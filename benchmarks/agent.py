@@ -23,8 +23,8 @@ TURNS, TURN_TOKENS, REPLY_TOKENS = 15, 400, 64
 def warm_turns(running):
     """Yields the seconds to each turn's first token, and the batches of its prefill."""
     runner, batches = running.runner, []
-    model, backbone = runner.model, runner.model.backbone
-    model.backbone = lambda batch, pool: batches.append(batch) or backbone(batch, pool)
+    model, forward = runner.loaded.model, runner.loaded.model.forward
+    model.forward = lambda batch, *rest: batches.append(batch) or forward(batch, *rest)
     params = SamplingParams(temperature=0, max_tokens=REPLY_TOKENS, ignore_eos=True)
     history = prompt(0, SYSTEM_TOKENS)
     for turn in range(1 + TURNS):
@@ -57,8 +57,8 @@ def main():
                 for first_token, chunks in turns:
                     started = time.perf_counter()
                     for batch in chunks:
-                        logits = runner.model.forward(batch, runner.pool)
-                        mx.eval(runner.pool.storage.submit(logits), logits)
+                        logits = runner.loaded.model.logits(batch, runner.loaded.pool)
+                        mx.eval(runner.loaded.pool.storage.submit(logits), logits)
                     measured.append(first_token / (time.perf_counter() - started))
         print(f"{name}: {statistics.median(measured):.2f}", end=" ")
         print(f"({min(measured):.2f} to {max(measured):.2f})", flush=True)

@@ -37,14 +37,16 @@ def main():
     for name in ("v1.engine.core", "v1.worker.worker_base", "model_executor.models.interfaces"):
         importlib.import_module(f"vllm.{name}")
     started = time.perf_counter()
+    from metal_plugin import features, loader
     from metal_plugin.platform import metal, registry
-    from metal_plugin.worker import parts, preparing, worker
+    from metal_plugin.worker import worker
 
+    features.feature_classes()
     seconds["imports, with MLX and mlx-lm"] = time.perf_counter() - started
     timed(registry.ConfigParser, "parse", "config and checks")
     timed(metal.MetalPlatform, "check_and_update_config", "config and checks")
-    timed(parts, "prepare_model", "building and probing the model")
-    timed(preparing, "read_weights", "building and probing the model", sign=-1)
+    timed(loader.ModelLoader, "load", "building and probing the model")
+    timed(loader, "read_weights", "building and probing the model", sign=-1)
     timed(worker.MetalWorker, "determine_available_memory", "shader check and plan")
     timed(worker.MetalWorker, "initialize_from_config", "a 256 MiB pool")
     dtype = "auto" if mx.metal.is_available() else "float32"

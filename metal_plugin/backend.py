@@ -1,4 +1,4 @@
-"""Which backend the environment asks for."""
+"""Reads which backend the environment asks for."""
 
 import os
 import platform
@@ -9,9 +9,9 @@ VARIABLE = "METAL_PLUGIN_BACKEND"
 
 
 class Backend(StrEnum):
-    METAL = "metal"  # our shaders on the Apple GPU
-    PORTABLE = "portable"  # plain MLX operations, on whatever device MLX has
-    EMULATED = "emulated"  # our shaders on the host
+    METAL = "metal"  # Our shaders run on the Apple GPU.
+    PORTABLE = "portable"  # Plain MLX operations run on whatever device MLX has.
+    EMULATED = "emulated"  # Our shaders run on the CPU, in the emulator.
 
 
 def is_active() -> bool:

@@ -1,4 +1,4 @@
-"""The interface for model adapters and checkpoint formats. docs/adapters.md describes it."""
+"""The interface for module overrides and checkpoint formats. docs/hooks.md describes it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import pluggy
 
 __all__ = ["Conversion", "hookimpl"]
 
-PROJECT = "metal_plugin"  # also the entry-point group
+PROJECT = "metal_plugin"  # This is also the name of the entry-point group.
 hookimpl = pluggy.HookimplMarker(PROJECT)
 _hookspec = pluggy.HookspecMarker(PROJECT)
 
@@ -19,8 +19,8 @@ Weights = dict[str, mx.array]
 class Conversion(NamedTuple):
     """Turns a checkpoint into one that mlx-lm loads."""
 
-    config: dict[str, Any]  # top-level keys to set
-    weights: Callable[[Weights], Weights]  # runs on lazy arrays, before the model's `sanitize`
+    config: dict[str, Any]  # The top-level keys to set in the config.
+    weights: Callable[[Weights], Weights]  # It gets lazy arrays, before `sanitize` does.
 
 
 @_hookspec(firstresult=True)

@@ -30,7 +30,7 @@ _SLOW = (
     r"test_nothing_is_retained_from_step_to_step\[portable",
     r"test_other_kinds_of_cache.*portable",
     r"test_peak_memory_grows_no_faster_than_the_context",
-    r"test_the_adapter_in_the_docs_installs",
+    r"test_the_override_in_the_docs_installs",
     r"test_300_shards_load",
 )
 

@@ -91,7 +91,7 @@ def environment(monkeypatch, tmp_path):
 def test_the_command_runs_every_workload_on_every_side(checkpoint, tmp_path, capsys, monkeypatch):
     runs = spy(monkeypatch, sides.Side, "run")
     generators = spy(monkeypatch, BatchGenerator, "__init__")
-    twins = spy(monkeypatch, rounds, "plain_twin")
+    twins = spy(monkeypatch, rounds, "load_mlx_lm_model")
     with mock_server() as (url, requests):
         sizes = ["--rounds", 2, "--max-tokens", 4, "--streams", 3, "--context", 256]
         flags = [*FLOAT32, "--max-model-len", 200, "--against", f"{url}/v1"]

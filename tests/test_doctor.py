@@ -55,7 +55,7 @@ def test_it_says_when_a_model_does_not_fit(capsys, config_only):
 def test_bad_arguments(capsys, arguments):
     code, output = doctor(capsys, *arguments)
     assert code == 2
-    assert "--mac" in output.err
+    assert "--mac" in output.err.splitlines()[-1]
 
 
 def test_it_reports_a_broken_mlx_as_json(tmp_path):

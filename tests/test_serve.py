@@ -1,5 +1,6 @@
 """SmolLM2-135M-Instruct at 4 bits, through a real `vllm serve` and the OpenAI client."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import urlopen
 
@@ -115,7 +116,7 @@ def test_echo_gives_the_same_logprobs_again(server):
 
 def test_the_log_gives_the_pool_and_the_wired_limit(server):
     assert "KV pool 0.25 GiB" in server.log
-    assert "wired limit" in server.log
+    assert float(re.search(r"wired limit ([\d.]+) GiB", server.log)[1]) > 0.25
     assert "Traceback" not in server.log
 
 

@@ -16,7 +16,7 @@ from metal_plugin.bench.figures import spread
 from metal_plugin.bench.results import ContextTiming, KernelResult, KernelTiming, Skipped
 from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.input_batch import InputBatch, Span
-from metal_plugin.kernels.attention import shaders_attend
+from metal_plugin.kernels.attention import shaders_support
 from metal_plugin.kernels.interface import AttentionParams, PageFormat
 from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.storage import make_storage
@@ -43,7 +43,7 @@ def time_attention(
         if isinstance(layer, AttentionLayer)
         and layer.attn_variants
         and not layer.latent
-        and shaders_attend(layer.layout)
+        and shaders_support(layer.layout)
     ]
     if not candidates:
         return {"skipped": "the model has no attention that both kernels take"}

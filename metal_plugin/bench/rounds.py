@@ -44,13 +44,13 @@ from metal_plugin.bench.sides import (
     Prompts,
     Side,
     batch_generator,
+    load_mlx_lm_model,
     mlx_limits,
-    plain_twin,
     set_mlx_limits,
 )
 from metal_plugin.bench.workloads import ROUNDS, Workload
 from metal_plugin.memory.device import GIB, read_device
-from metal_plugin.models.checkpoint import fetch
+from metal_plugin.models.checkpoint import fetch_checkpoint
 
 # The figures for which our speed-up over another side is reported.
 _RATES: tuple[FigureName, ...] = ("tokens_per_s", "decode_tokens_per_s")
@@ -76,10 +76,13 @@ def run_bench(
     streams = max(1, *(len(workload.prompts) for workload in workloads))
     engine_args = parse_flags(model, engine_flags, streams)
     config = engine_args.create_engine_config(UsageContext.LLM_CLASS)
-    folder, settings, tokenizer = fetch(config), config.model_config, None
+    model_config, tokenizer = config.model_config, None
+    checkpoint = fetch_checkpoint(config, model_config)
     texts = [workload.name for workload in workloads if workload.text]
-    if (servers or texts) and (folder / "tokenizer_config.json").exists():
-        tokenizer = get_tokenizer(settings.tokenizer, trust_remote_code=settings.trust_remote_code)
+    if (servers or texts) and (checkpoint.folder / "tokenizer_config.json").exists():
+        tokenizer = get_tokenizer(
+            model_config.tokenizer, trust_remote_code=model_config.trust_remote_code
+        )
         workloads = [
             replace(each, prompts=(len(tokenizer.encode(each.text)),)) if each.text else each
             for each in workloads
@@ -93,7 +96,8 @@ def run_bench(
         engine = start_engine(config, clipped)
         stack.callback(engine.engine_core.shutdown)
         worker = engine.model_executor.driver_worker.worker
-        layers, module = worker.parts.model.layers, plain_twin(worker.get_model(), folder, settings)
+        layers = worker.model_runner.loaded.model.layers
+        module = load_mlx_lm_model(worker.get_model(), checkpoint, model_config)
         sides = {
             OURS: Ours(engine, worker.plan.weights + worker.plan.pool),
             MLX_LM: MlxLm(stack.enter_context(batch_generator(module, streams)), default_limits),
@@ -101,12 +105,12 @@ def run_bench(
         if config.speculative_config:
             sides[PLAIN] = Ours(engine, worker.plan.weights + worker.plan.pool, drafts=False)
         bar = stack.enter_context(tqdm(total=len(clipped) * (1 + rounds), unit="round"))
-        vocab_size = settings.get_vocab_size()
+        vocab_size = model_config.get_vocab_size()
         comparison = _Comparison(sides, servers, tokenizer, vocab_size, rounds, bar.update)
         measured: dict[str, WorkloadResult] = {}
         for index, (requested, workload) in enumerate(zip(workloads, clipped, strict=True)):
             bar.set_description(workload.name)
-            rng = np.random.default_rng([settings.seed, index])
+            rng = np.random.default_rng([model_config.seed, index])
             note = "" if workload == requested else " (clipped to the context)"
             measured[workload.name] = comparison.run(workload, workload.describe() + note, rng)
     # Free the weights, to make room for the keys and values on which the kernels are timed.
@@ -121,7 +125,7 @@ def run_bench(
         kernel = time_attention(worker.backend, layers, config.cache_config.block_size, rounds)
     return {
         "model": model,
-        "dtype": str(settings.dtype).removeprefix("torch."),
+        "dtype": str(model_config.dtype).removeprefix("torch."),
         "backend": str(worker.backend),
         "hardware": {
             "device": read_device().name,

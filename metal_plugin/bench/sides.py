@@ -7,7 +7,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -22,9 +21,12 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.llm_engine import LLMEngine
 
 import shim_torch
+from metal_plugin.arrays import weight_bytes
 from metal_plugin.bench.figures import Reply, Turns
 from metal_plugin.bench.workloads import Workload
-from metal_plugin.models.loading import build_module, weight_bytes
+from metal_plugin.features.interface import Speculator
+from metal_plugin.models.checkpoint import Checkpoint
+from metal_plugin.models.loading import build_module
 
 Prompts = list[list[int]]  # The token ids of one prompt for each stream.
 _MLX_LM_BATCH_SIZE = 32  # This is mlx-lm's default for `completion_batch_size`.
@@ -84,12 +86,13 @@ class Ours(Side):
 
     def __init__(self, engine: LLMEngine, resident: int, drafts: bool = True) -> None:
         self._engine, self.resident, self.limits = engine, resident, mlx_limits()
-        self._runner = engine.model_executor.driver_worker.worker.runner
-        self._speculator = self._runner.speculator if drafts else None
+        self._runner = engine.model_executor.driver_worker.worker.model_runner
+        features = self._runner.loaded.features
+        self._features = [f for f in features if drafts or not isinstance(f, Speculator)]
 
     def run(self, workload: Workload, additions: Sequence[Prompts]) -> tuple[Turns, int]:
         self._engine.reset_prefix_cache()
-        self._runner.speculator = self._speculator
+        self._runner.loaded.features = self._features
         return super().run(workload, additions)
 
     def generate(self, workload: Workload, prompts: Prompts, last: bool) -> list[Reply]:
@@ -149,14 +152,14 @@ class MlxLm(Side):
         return list(replies.values())
 
 
-def plain_twin(served: nn.Module, folder: Path, config: ModelConfig) -> nn.Module:
+def load_mlx_lm_model(served: nn.Module, checkpoint: Checkpoint, config: ModelConfig) -> nn.Module:
     """Return the model as mlx-lm builds it, sharing its weights with the plugin's `served` model.
 
     A weight is read from the checkpoint again only if `served` lacks it or holds it in another
     shape or dtype.
     """
     dtype = shim_torch.mlx_dtype(config.dtype)
-    module = build_module(folder, dtype, config.hf_overrides, config.trust_remote_code)
+    module = build_module(checkpoint, dtype, config.hf_overrides, config.trust_remote_code)
     loaded = dict(tree_flatten(served.parameters()))
 
     def shared(path: str, lazy: mx.array) -> mx.array:

@@ -45,7 +45,9 @@ class StateLayer:
     layout: StateFormat
     entries: tuple[int, ...]  # The index in the `ArraysCache` of each array of `layout`.
     num_entries: int  # The length of the `ArraysCache`, some of whose entries may stay None.
-    kind: type | None = None  # The `ArraysCache` class to build: mlx-lm's (default) or mlx-vlm's.
+    cache_cls: type | None = (
+        None  # The `ArraysCache` class to build: mlx-lm's (default) or mlx-vlm's.
+    )
 
 
 Layer = AttentionLayer | StateLayer

@@ -13,7 +13,7 @@ _PROMPT_LOGIT_ROWS = 128  # Prompt logprobs hold this many float32 rows of logit
 _STATE_COPIES = 16
 
 
-def needs_of(
+def memory_needs(
     layers: Sequence[Layer],
     *,
     weights: int,

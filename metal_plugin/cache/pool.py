@@ -51,13 +51,13 @@ class KVPool:
         ]
 
     @classmethod
-    def for_vllm(
-        cls, backend: Backend, layers: Sequence[Layer], config: KVCacheConfig, first: int = 0
+    def from_kv_cache_config(
+        cls, backend: Backend, layers: Sequence[Layer], config: KVCacheConfig, start_layer: int = 0
     ) -> "KVPool":
         """Allocate the pool that vLLM's `KVCacheConfig` describes.
 
         Each distinct offset at which vLLM places a layer becomes a slab, so layers share memory
-        as vLLM's accounting assumes. `first` is the index of `layers[0]` in the whole model,
+        as vLLM's accounting assumes. `start_layer` is the index of `layers[0]` in the whole model,
         which is not 0 in the later stages of a pipeline.
         """
         groups = config.kv_cache_groups
@@ -72,10 +72,10 @@ class KVPool:
             for index, name in enumerate(tensor.layers)
         }
         block_sizes = [group.block_size for group in groups]
-        places = [place_of[layer_name(first + index)] for index in range(len(layers))]
+        places = [place_of[layer_name(start_layer + index)] for index in range(len(layers))]
         return cls(backend, config.num_blocks, block_sizes, layers, places)
 
-    def last(self, count: int) -> "KVPool":
+    def last_layers(self, count: int) -> "KVPool":
         """Return a view of the pool with only its last `count` layers, which are a drafter's."""
         view = copy.copy(self)
         view.groups, view.stores = self.groups[-count:], self.stores[-count:]

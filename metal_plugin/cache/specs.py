@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vllm.config import VllmConfig
-from vllm.v1.core.kv_cache_planning import _project_kv_cache_groups_to_worker, get_kv_cache_groups
+from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
 from vllm.v1.core.single_type_kv_cache_manager import (
     ChunkedLocalAttentionManager,
     FullAttentionManager,
@@ -12,6 +12,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVCacheLayerConfig, MambaSpec
 
+from metal_plugin import upstream
 from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.kernels.interface import STATE_ALIGNMENT
 from shim_torch import torch_dtype
@@ -27,15 +28,16 @@ def layer_name(index: int) -> str:
 
 
 def layer_configs(
-    layers: Sequence[Layer], config: VllmConfig, first: int = 0
+    layers: Sequence[Layer], config: VllmConfig, start_layer: int = 0
 ) -> dict[str, KVCacheLayerConfig]:
     """Return vLLM's cache config for each layer, by layer name.
 
-    `first` is the index of `layers[0]` in the whole model, which is not 0 in the later stages of
-    a pipeline.
+    `start_layer` is the index of `layers[0]` in the whole model, which is not 0 in the later
+    stages of a pipeline.
     """
     return {
-        layer_name(index): _layer_config(layer, config) for index, layer in enumerate(layers, first)
+        layer_name(index): _layer_config(layer, config)
+        for index, layer in enumerate(layers, start_layer)
     }
 
 
@@ -44,7 +46,7 @@ def cache_groups(layers: Sequence[Layer], config: VllmConfig) -> list[KVCacheGro
     return get_kv_cache_groups(config, layer_configs(layers, config))
 
 
-def pages(layers: Sequence[Layer], config: VllmConfig) -> list[tuple[int, int]]:
+def page_sizes(layers: Sequence[Layer], config: VllmConfig) -> list[tuple[int, int]]:
     """Return each layer's (block size, page bytes), after vLLM has unified the page sizes."""
     sizes = {
         name: (group.block_size, spec.page_size_bytes)
@@ -54,9 +56,9 @@ def pages(layers: Sequence[Layer], config: VllmConfig) -> list[tuple[int, int]]:
     return [sizes[layer_name(index)] for index in range(len(layers))]
 
 
-def narrowed(groups: list[KVCacheGroup], own: range) -> list[KVCacheGroup]:
-    """Return the groups as vLLM gives them to a pipeline stage that holds the layers in `own`."""
-    return _project_kv_cache_groups_to_worker(groups, dict.fromkeys(map(layer_name, own)))
+def groups_for_stage(groups: list[KVCacheGroup], stage_layers: range) -> list[KVCacheGroup]:
+    """Return the groups as vLLM gives them to a pipeline stage that holds only these layers."""
+    return upstream.kv_cache_groups_of_stage(groups, list(map(layer_name, stage_layers)))
 
 
 def block_bytes(groups: Sequence[KVCacheGroup], overlaid: bool) -> int:

@@ -23,7 +23,7 @@ from metal_plugin.bench.workloads import (
     Workload,
     standard_workloads,
 )
-from metal_plugin.platform.checks import check_install
+from metal_plugin.platform.install import check_install
 
 # The workloads that each of these flags sizes. Passing one without its workloads is an error.
 _SIZED_BY = {"streams": ["batch"], "context": ["long", "agent"]}

@@ -1,15 +1,37 @@
 """Formats the report of `metal-plugin doctor` for a terminal."""
 
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import NotRequired, TypedDict
 
 _BAR_WIDTH = 64  # The memory bar is this many characters wide.
 # The character that draws each part of the memory bar, from left to right.
 _MARKS = {"weights": "#", "cache": "=", "activations": "+", "free": "."}
 
 
-def as_text(report: dict[str, Any]) -> str:
-    """Return the report as text. `report` is the dictionary that `--json` prints."""
+class CheckResult(TypedDict):
+    ok: bool
+    detail: str
+
+
+class DeviceFacts(TypedDict):
+    name: str
+    free: int
+    working_set: int
+    max_buffer: int
+
+
+class Report(TypedDict):
+    """What the doctor has found. `--json` prints it as it is."""
+
+    system: str
+    versions: dict[str, str | None]  # A package that is not installed has None.
+    notes: list[str]
+    checks: dict[str, CheckResult]
+    device: NotRequired[DeviceFacts]
+    plan: NotRequired[dict[str, int]]
+
+
+def as_text(report: Report) -> str:
     versions = (f"{name} {number or 'MISSING'}" for name, number in report["versions"].items())
     lines = [report["system"], ", ".join(versions), *report["notes"], ""]
     for name, result in report["checks"].items():

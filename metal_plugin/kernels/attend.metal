@@ -158,12 +158,12 @@ for (int tile = begin; tile < end; tile += KEYS) {
   // Softmax: every SIMD group sums the partial scores and keeps the same running state.
   float2 share[FRAGMENTS][KEY_FRAGMENTS];
   UNROLL for (int f = 0; f < FRAGMENTS; f++) {
-    const int own_position = first_position + (first_row + 8 * f + lane_row) / GROUP;
+    const int query_position = first_position + (first_row + 8 * f + lane_row) / GROUP;
     float new_peak = peak[f];
     UNROLL for (int k = 0; k < KEY_FRAGMENTS; k++) {
       UNROLL for (int e = 0; e < 2; e++) {
         const int key = 8 * k + lane_column + e;
-        const int distance = own_position - (tile + key);
+        const int distance = query_position - (tile + key);
         float score = NO_SCORE;
         if (tile + key < end && distance >= 0 && (WINDOW == 0 || distance < WINDOW)) {
           score = 0.0f;

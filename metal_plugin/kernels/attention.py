@@ -41,7 +41,7 @@ class _Variant(NamedTuple):
     placeholder: mx.array
 
 
-def shaders_attend(layout: PageFormat) -> bool:
+def shaders_support(layout: PageFormat) -> bool:
     """Return whether attend.metal supports these head sizes. It loads four elements at a time."""
     sizes = (layout.head_size, layout.head_size_v)
     return all(0 < size <= MAX_HEAD_SIZE and size % 4 == 0 for size in sizes)
@@ -116,14 +116,14 @@ def attention_launches(
         jobs = decode_jobs(attn_metadata, attn_params.sliding_window, num_kv_heads)
         launches.append(launch_for(jobs))
     if prefill_spans := range(num_decodes, len(attn_metadata.block_tables)):
-        if mlx_fuses(layout, attn_params):
+        if mlx_has_fused_prefill(layout, attn_params):
             launches += prefill_spans
         else:
             launches.append(launch_for(prefill_jobs(attn_metadata)))
     return launches
 
 
-def mlx_fuses(layout: PageFormat, attn_params: AttentionParams) -> bool:
+def mlx_has_fused_prefill(layout: PageFormat, attn_params: AttentionParams) -> bool:
     """Return whether MLX has a fused Metal kernel for the prefill of this kind of attention."""
     head_size = layout.head_size
     if attn_params.soft_cap or attn_params.latent or head_size != layout.head_size_v:

@@ -94,11 +94,11 @@ inline float row_sum(float x) {
 // Returns the (scale, bias) at `pair`. The four lanes that hold one row of a fragment need the same
 // pair, so one of them loads it and shares it with the others.
 inline float2 load_scaling(const device half2* pair, int lane) {
-  float2 own = float2(0.0f);
+  float2 scale_bias = float2(0.0f);
   if ((lane & 9) == 0) {
     const half2 loaded = *pair;
-    own = float2(float(loaded.x), float(loaded.y));
+    scale_bias = float2(float(loaded.x), float(loaded.y));
   }
   const ushort loader = ushort(lane & 22);
-  return float2(simd_shuffle(own.x, loader), simd_shuffle(own.y, loader));
+  return float2(simd_shuffle(scale_bias.x, loader), simd_shuffle(scale_bias.y, loader));
 }

@@ -28,14 +28,14 @@ if (lane == 0 && row == 0 && head == 0 && sequence == 0) {
 
 const int before = state_indices[2 * sequence];
 const int after = state_indices[2 * sequence + 1];
-const int own = (head * VALUE_SIZE + row) * KEY_SIZE;
+const int offset = (head * VALUE_SIZE + row) * KEY_SIZE;
 
 float state[PER_LANE];
 UNROLL for (int i = 0; i < PER_LANE; i++) {
   const int dim = 32 * i + lane;
   state[i] = 0.0f;
   if (before >= 0 && dim < KEY_SIZE) {
-    state[i] = float(((const device T*)(page_of<PAGE_WORDS>(slab, before) + AT_WORD))[own + dim]);
+    state[i] = float(((const device T*)(page_of<PAGE_WORDS>(slab, before) + AT_WORD))[offset + dim]);
   }
 }
 
@@ -72,6 +72,6 @@ for (int step = 0; step < query_len[0]; step++) {
 UNROLL for (int i = 0; i < PER_LANE; i++) {
   const int dim = 32 * i + lane;
   if (after >= 0 && dim < KEY_SIZE) {
-    ((device T*)(page_of<PAGE_WORDS>(slab, after) + AT_WORD))[own + dim] = T(state[i]);
+    ((device T*)(page_of<PAGE_WORDS>(slab, after) + AT_WORD))[offset + dim] = T(state[i]);
   }
 }

@@ -26,7 +26,7 @@ class PageFormat(NamedTuple):
     bits: int = 0  # The width of a quantized element, or 0 if elements are stored as `dtype`.
 
     @property
-    def groups(self) -> tuple[int, int]:
+    def quant_group_sizes(self) -> tuple[int, int]:
         """The quantization group sizes of keys and of values.
 
         The elements of a group share a scale and a bias. At 4 bits keys get smaller groups than
@@ -40,7 +40,7 @@ class PageFormat(NamedTuple):
         """The size of one token's key and value in one KV head, with any scales and biases."""
         if not self.bits:
             return (self.head_size + self.head_size_v) * self.dtype.size
-        key_group_size, value_group_size = self.groups
+        key_group_size, value_group_size = self.quant_group_sizes
         num_groups = self.head_size // key_group_size + self.head_size_v // value_group_size
         return (self.head_size + self.head_size_v) * self.bits // 8 + 4 * num_groups
 

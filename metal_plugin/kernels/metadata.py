@@ -75,9 +75,9 @@ class StateIndices:
     and a negative id in `dst` discards the updated state.
     """
 
-    def __init__(self, before: list[int], after: list[int]) -> None:
-        self.src, self.dst = before, after
-        self.any_read, self.any_written = max(before) >= 0, max(after) >= 0
+    def __init__(self, src: list[int], dst: list[int]) -> None:
+        self.src, self.dst = src, dst
+        self.any_read, self.any_written = max(src) >= 0, max(dst) >= 0
 
     @cached_property
     def pairs(self) -> mx.array:

@@ -24,7 +24,7 @@ class ShaderPages:
         # write.metal takes a thread per element, and quantize.metal one per quantization group.
         layout, name, num_threads = self.layout, "write", self._kv_size
         if layout.bits:
-            key_group_size, value_group_size = layout.groups
+            key_group_size, value_group_size = layout.quant_group_sizes
             name = "quantize"
             num_threads = (
                 layout.head_size // key_group_size + layout.head_size_v // value_group_size

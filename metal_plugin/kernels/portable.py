@@ -92,7 +92,7 @@ class PortablePages:
             return kv
         return [
             encode(array, bits, group_size)
-            for array, group_size in zip(kv, self.layout.groups, strict=True)
+            for array, group_size in zip(kv, self.layout.quant_group_sizes, strict=True)
         ]
 
     def _read(self, cache_rows: mx.array) -> list[mx.array]:
@@ -102,7 +102,7 @@ class PortablePages:
             return kv
         return [
             decode(words, layout.bits, group_size, layout.dtype)
-            for words, group_size in zip(kv, layout.groups, strict=True)
+            for words, group_size in zip(kv, layout.quant_group_sizes, strict=True)
         ]
 
     def block_rows(self, block_ids: np.ndarray) -> mx.array:

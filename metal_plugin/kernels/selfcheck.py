@@ -77,7 +77,7 @@ def check_pages(
                 # could round an element that lies between two levels in opposite directions.
                 keys, values = (
                     decode(encode(x, layout.bits, group_size), layout.bits, group_size, x.dtype)
-                    for x, group_size in zip((keys, values), layout.groups, strict=True)
+                    for x, group_size in zip((keys, values), layout.quant_group_sizes, strict=True)
                 )
             return AttentionMetadata(batch, 0, block_size), (keys, values)
 

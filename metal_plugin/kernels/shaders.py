@@ -73,7 +73,7 @@ _SIGNATURES = {
 
 def page_template(layout: PageFormat, block_size: int) -> Template:
     """Return the template arguments with which common.metal finds and decodes keys and values."""
-    key_group_size, value_group_size = layout.groups
+    key_group_size, value_group_size = layout.quant_group_sizes
     return [
         ("T", layout.dtype),
         ("BLOCK", block_size),

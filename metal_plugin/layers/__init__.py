@@ -1,1 +1,1 @@
-"""The stand-ins that a model gets in place of mlx-lm's caches."""
+"""The stand-ins: objects that a model gets in place of mlx-lm's caches, and that use the pool."""

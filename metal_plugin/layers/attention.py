@@ -2,7 +2,7 @@
 
 `update_and_fetch` returns the stand-in itself in place of keys and values. The model passes
 that to `mx.fast.scaled_dot_product_attention`, where our hook finds it, writes the pages and
-attends. A model that computes on its keys instead raises, and is served another way.
+attends. A model that computes on its keys instead raises, and is served on the per-sequence tier.
 """
 
 from typing import Any, NamedTuple
@@ -10,43 +10,51 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from metal_plugin.cache.layers import AttentionLayer
+from metal_plugin.interception import replace_function
 from metal_plugin.kernels.interface import AttentionParams, NewKV, Pages
 from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.pieces import attend_in_pieces
 from metal_plugin.layers.bidirectional import attend_both_ways
 
 
-class Window(NamedTuple):
-    """Stands for a sliding-window mask."""
+class WindowMask(NamedTuple):
+    """Stands for a sliding-window mask, which the kernels apply without an array."""
 
     size: int
 
 
 class PagedCache:
+    """The stand-in for one attention layer's cache, during one step."""
+
     def __init__(
         self, layer: AttentionLayer, pages: Pages, attn_metadata: AttentionMetadata
     ) -> None:
         self._layer, self._pages, self._attn_metadata = layer, pages, attn_metadata
         self.offset = attn_metadata.batch.positions
-        self.attn_variants: list[AttentionParams] = []  # how the model has attended to this
+        # The parameters of each call of `attend`, from which the probe learns what to compile.
+        self.attn_variants: list[AttentionParams] = []
         self._new_kv: NewKV | None = None
 
     def make_mask(
         self, length: int, return_array: bool = False, window_size: int | None = None
-    ) -> Window | None:
-        return Window(window_size) if window_size else None
+    ) -> WindowMask | None:
+        return WindowMask(window_size) if window_size else None
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
-        # A layer that shares another's keys hands back what that one fetched.
+    def update_and_fetch(
+        self, keys: "mx.array | PagedCache", values: mx.array
+    ) -> "tuple[PagedCache, PagedCache | mx.array]":
+        """Hold the step's keys and values until the next `attend`, which stores them."""
+        # A layer that shares another's keys hands back the stand-in that the other one fetched.
         if not isinstance(keys, PagedCache):
             self._new_kv = (keys, values)
         return self.keys_and_values()
 
-    def keys_and_values(self) -> tuple[Any, Any]:
+    def keys_and_values(self) -> "tuple[PagedCache, PagedCache | mx.array]":
         if not self._layer.latent:
             return self, self
-        # An MLA model multiplies its rotary queries by these, the rotary keys, and passes
-        # the scores on as a mask. Against the identity, that mask is those queries, scaled.
+        # An MLA model takes the second result for its rotary keys. It multiplies its rotary
+        # queries by them, and passes the product on as a mask. Against an identity matrix, that
+        # mask is the scaled rotary queries, which `attend` needs.
         layout = self._layer.layout
         return self, self._attn_metadata.cached(_identity, layout.head_size_v, layout.dtype)
 
@@ -55,32 +63,33 @@ class PagedCache:
         queries: mx.array,
         *,
         scale: float,
-        mask: Any = None,
+        mask: WindowMask | mx.array | str | None = None,
         sinks: mx.array | None = None,
         soft_cap: float = 0.0,
     ) -> mx.array:
-        """Attention of `queries`, [rows, heads, 1, size], over each row's own sequence."""
-        layer, window = self._layer, self._layer.sliding_window
+        """Attend with `queries`, [num_tokens, num_heads, 1, head_size], over each row's context."""
+        layer, window, attn_metadata = self._layer, self._layer.sliding_window, self._attn_metadata
         if layer.latent:
+            if not isinstance(mask, mx.array):
+                raise TypeError("the model does not pass its rotary scores as a mask")
             queries = mx.concatenate([queries.astype(mx.float32) * scale, mask], axis=-1)
             scale = 1.0
-        elif isinstance(mask, Window):
+        elif isinstance(mask, WindowMask):
             layer.check_mask(mask.size)
             window = mask.size
         elif mask is not None:
             raise TypeError("the model builds an attention mask of its own")
-        if queries.shape[0] != len(self._attn_metadata.batch.positions_np) or queries.shape[2] != 1:
-            raise TypeError(f"the model attends with queries of shape {queries.shape}")
+        shape = queries.shape
+        if shape[0] != len(attn_metadata.batch.positions_np) or shape[2] != 1:
+            raise TypeError(f"the model attends with queries of shape {shape}")
         attn_params = AttentionParams(
-            queries.shape[1], scale, window, soft_cap, sinks is not None, layer.latent
+            shape[1], scale, window, soft_cap, sinks is not None, layer.latent
         )
         self.attn_variants.append(attn_params)
         new_kv, self._new_kv = self._new_kv, None
-        output = attend_in_pieces(
-            self._pages, queries, self._attn_metadata, attn_params, sinks, new_kv
-        )
-        if self._attn_metadata.batch.bidirectional:
-            return attend_both_ways(output, queries, self._pages, self._attn_metadata, attn_params)
+        output = attend_in_pieces(self._pages, queries, attn_metadata, attn_params, sinks, new_kv)
+        if attn_metadata.batch.mm_prefix_ranges:
+            return attend_both_ways(output, queries, self._pages, attn_metadata, attn_params)
         return output
 
 
@@ -91,7 +100,7 @@ def _identity(attn_metadata: AttentionMetadata, size: int, dtype: mx.Dtype) -> m
 _mlx_attention = mx.fast.scaled_dot_product_attention
 
 
-def _attention(q: mx.array, k: Any, v: Any, **options: Any) -> mx.array:
+def _attention(q: mx.array, k: mx.array | PagedCache, v: mx.array, **options: Any) -> mx.array:
     if not isinstance(k, PagedCache):
         return _mlx_attention(q, k, v, **options)
     if v is not k:
@@ -99,6 +108,6 @@ def _attention(q: mx.array, k: Any, v: Any, **options: Any) -> mx.array:
     return k.attend(q, **options)
 
 
-def install_hook() -> None:
+def install_attention_hook() -> None:
     """Route attention over stand-ins to their pages. Real arrays still go to MLX."""
-    mx.fast.scaled_dot_product_attention = _attention
+    replace_function(mx.fast, "scaled_dot_product_attention", _attention)

@@ -1,8 +1,8 @@
-"""Attention for the tokens of an image that sees all of itself."""
+"""Attention for the tokens of an image, in the models where they also see the later ones."""
 
 import mlx.core as mx
 
-from metal_plugin.kernels.attention import mlx_fuses
+from metal_plugin.kernels.attention import mlx_has_fused_prefill
 from metal_plugin.kernels.interface import AttentionParams, Pages
 from metal_plugin.kernels.metadata import AttentionMetadata
 
@@ -14,28 +14,26 @@ def attend_both_ways(
     attn_metadata: AttentionMetadata,
     attn_params: AttentionParams,
 ) -> mx.array:
-    """Replaces those rows of the causal `output`. The scheduler keeps an image in one step."""
-    for span, start, stop, windows_only in attn_metadata.batch.bidirectional:
-        if windows_only and not attn_params.sliding_window:
+    """Recompute the rows of the causal `output` that lie in the batch's `mm_prefix_ranges`.
+
+    The scheduler keeps each image within one step, so all of its keys are in the pages already.
+    """
+    batch, window = attn_metadata.batch, attn_params.sliding_window
+    for span, start, stop, sliding_only in batch.mm_prefix_ranges:
+        if sliding_only and not window:
             continue
-        row = (
-            attn_metadata.batch.query_start_loc.item(span)
-            + start
-            - attn_metadata.batch.spans[span].num_computed_tokens
-        )
-        rows, first, mask = slice(row, row + stop - start), attn_params.first_visible(start), None
-        if attn_params.sliding_window:
-            mask = (
-                mx.arange(first, stop)
-                > mx.arange(start, stop)[:, None] - attn_params.sliding_window
-            )
+        row = batch.query_start_loc.item(span) + start - batch.spans[span].num_computed_tokens
+        rows, first_key = slice(row, row + stop - start), attn_params.first_visible(start)
+        mask = None
+        if window:
+            mask = mx.arange(first_key, stop) > mx.arange(start, stop)[:, None] - window
         output[rows] = mx.fast.scaled_dot_product_attention(
             queries[rows].swapaxes(0, 2),
-            *pages.gather(attn_metadata, span, first, stop),
+            *pages.gather(attn_metadata, span, first_key, stop),
             scale=attn_params.scale,
             mask=mask,
             force_fused=stop - start > 8
             and mx.default_device() == mx.gpu
-            and mlx_fuses(pages.layout, attn_params),
+            and mlx_has_fused_prefill(pages.layout, attn_params),
         ).swapaxes(0, 2)
     return output

@@ -1,7 +1,5 @@
 """Attention for a model that is called on one sequence at a time, and gets real keys."""
 
-from typing import Any
-
 import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 
@@ -11,7 +9,7 @@ from metal_plugin.kernels.metadata import AttentionMetadata
 
 
 class GatheredCache:
-    """Behaves as mlx-lm's caches do, and copies its contents out of the pages."""
+    """The per-sequence tier's stand-in, which copies its keys and values out of the pages."""
 
     keys: mx.array | None = None
     values: mx.array | None = None
@@ -39,7 +37,7 @@ class GatheredCache:
             return None
         return create_causal_mask(length, held) if return_array else "causal"
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         self._pages.write(
             keys.swapaxes(0, 2), values.swapaxes(0, 2), self._attn_metadata, self._span
         )
@@ -47,10 +45,10 @@ class GatheredCache:
         self.keys, self.values = self._pages.gather(
             self._attn_metadata, self._span, self.start_position, self.offset
         )
-        return self.keys_and_values()
+        return self.keys, self.values
 
-    def keys_and_values(self) -> tuple[Any, Any]:
+    def keys_and_values(self) -> tuple[mx.array | None, mx.array | None]:
         return self.keys, self.values
 
     def maybe_trim_front(self) -> None:
-        """Only the current chunk was gathered."""
+        """Do nothing: with chunked attention, only the current chunk is ever gathered."""

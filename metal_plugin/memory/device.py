@@ -20,7 +20,7 @@ class Device:
     working_set: int
     max_buffer: int  # The size of the largest single buffer that the device can allocate.
 
-    def divided(self, count: int) -> "Device":
+    def per_worker(self, count: int) -> "Device":
         """Return one worker's equal share of the device, when `count` workers run on it."""
         name = f"{self.name}, shared by {count} workers," if count > 1 else self.name
         return Device(name, self.free // count, self.working_set // count, self.max_buffer)

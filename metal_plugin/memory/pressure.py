@@ -1,22 +1,21 @@
 """Says so when the system runs short of memory, which otherwise shows only as slowness."""
 
 import ctypes
-import functools
 import sys
 import threading
-import time
 
 import psutil
 
 from metal_plugin.log import logger
 from metal_plugin.memory.device import gib
 
-_LOW, _RECOVERED = 0.05, 0.10  # shares of the RAM that are available
+# Pressure starts when less than the first share of the RAM is available, and ends at the second.
+_LOW, _RECOVERED = 0.05, 0.10
 _SECONDS = 10
 
 
 def check_pressure(warned: bool, pool: int) -> bool:
-    """Warns once for each spell of pressure. Returns whether one is going on."""
+    """Return whether memory is short, and log a warning unless the user was `warned` already."""
     system = psutil.virtual_memory()
     short = system.available < system.total * (_RECOVERED if warned else _LOW)
     short = short or _macos_reports_pressure()
@@ -31,7 +30,7 @@ def check_pressure(warned: bool, pool: int) -> bool:
 
 
 def _macos_reports_pressure() -> bool:
-    """macOS compresses and swaps long before the available memory looks low."""
+    """Ask macOS, which compresses and swaps long before the available memory looks low."""
     if sys.platform != "darwin":
         return False
     level, size = ctypes.c_int(0), ctypes.c_size_t(4)
@@ -42,12 +41,12 @@ def _macos_reports_pressure() -> bool:
     return level.value >= 2
 
 
-@functools.cache
-def watch_pressure(pool: int) -> None:
+def watch_pressure(pool: int, stopped: threading.Event) -> None:
+    """Check for memory pressure in the background, until `stopped` is set."""
+
     def watch() -> None:
         warned = False
-        while True:
-            time.sleep(_SECONDS)
+        while not stopped.wait(_SECONDS):
             warned = check_pressure(warned, pool)
 
     threading.Thread(target=watch, name="memory pressure", daemon=True).start()

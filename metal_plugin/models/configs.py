@@ -7,12 +7,12 @@ Config = dict[str, Any]  # The parsed JSON, whose keys differ from one model to 
 _AT_BOTH_LEVELS = ("vocab_size", "tie_word_embeddings")
 
 
-def as_mlx_reads(config: Config) -> Config:
+def to_mlx_lm_config(config: Config) -> Config:
     """Return a copy of `config`, and of its `text_config`, with the keys that mlx-lm expects."""
     if isinstance(text_config := config.get("text_config"), dict):
         levels = (config, text_config)
         shared = {key: level[key] for level in levels for key in _AT_BOTH_LEVELS if key in level}
-        config = shared | config | {"text_config": as_mlx_reads(shared | text_config)}
+        config = shared | config | {"text_config": to_mlx_lm_config(shared | text_config)}
     return config | _rope_keys(config) | _gemma4_head_keys(config) | _qwen_expert_keys(config)
 
 

@@ -1,52 +1,53 @@
 """Runs projections of one input as one matrix product: Q, K and V, or gate and up.
 
-Only for a single row, whose parts of the product are contiguous. With more rows, MLX would
-copy each part, which costs the launches that fusing saves.
+This applies only to a single row, whose parts of the product are contiguous. With more rows, MLX
+would copy each part, which costs the launches that fusing saves.
 """
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
-from unittest import mock
+from typing import cast
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
-from metal_plugin.models.seam import intercept
+from metal_plugin.interception import ModuleCall, Order, intercept, watching
 
-_KINDS = (nn.Linear, nn.QuantizedLinear)
-_ALIGNMENT = 16  # of each part, so that kernels can load vectors from it
+_LINEAR = (nn.Linear, nn.QuantizedLinear)
+_ALIGNMENT = 16  # Each part starts at a multiple of this, so that kernels can load vectors from it.
 
 
 def fuse_projections(module: nn.Module) -> None:
-    for members in _siblings(module):
-        fused = _Fused(members)
-        mx.clear_cache()  # It has no limit yet, and would keep the replaced weights.
+    for members in _fusable_groups(module):
+        fused = _FusedLinear(members)
+        mx.clear_cache()  # MLX's buffer cache has no limit yet, and would keep the old weights.
         for index, member in enumerate(members):
-            intercept(member, partial(fused.part, index))
+            intercept(member, partial(fused.part, index), Order.SPEEDUP)
 
 
-class _Fused:
-    """Holds the joined weights. The members' own become views of them, so nothing is held twice."""
+class _FusedLinear:
+    """Holds the joined weights. The members keep views of them, so that none is held twice."""
 
     def __init__(self, members: list[nn.Module]) -> None:
         edges = list(accumulate((member.weight.shape[0] for member in members), initial=0))
-        self._whole, self._edges = copy.copy(members[0]), edges[1:-1]
+        self._joined, self._edges = copy.copy(members[0]), edges[1:-1]
         for name in members[0].parameters():
-            self._whole[name] = mx.concatenate([member[name] for member in members])
+            self._joined[name] = mx.concatenate([member[name] for member in members])
             for member, (start, stop) in zip(members, pairwise(edges), strict=True):
-                member[name] = self._whole[name][start:stop]
+                member[name] = self._joined[name][start:stop]
         mx.eval([member.parameters() for member in members])
         self._input: mx.array | None = None
         self._parts: list[mx.array] = []
 
-    def part(self, index: int, original: Callable[..., mx.array], x: mx.array) -> mx.array:
+    def part(self, index: int, original: ModuleCall, x: mx.array) -> mx.array:
+        """Return the output of member `index`. The first member's call computes them all."""
         if not index and x.size == x.shape[-1]:
-            self._input, self._parts = x, mx.split(self._whole(x), self._edges, axis=-1)
+            self._input = x
+            self._parts = cast("list[mx.array]", mx.split(self._joined(x), self._edges, axis=-1))
         if x is not self._input:
             return original(x)
         part = self._parts[index]
@@ -55,25 +56,24 @@ class _Fused:
         return part
 
 
-def _siblings(module: nn.Module) -> list[list[nn.Module]]:
-    """Projections of one format that a traced token calls once each, in turn, on one array."""
+def _fusable_groups(module: nn.Module) -> list[list[nn.Module]]:
+    """Find the projections of one format that a decode calls once each, in a row, on one array."""
     calls: list[tuple[Hashable, nn.Module]] = []
-    latest, turn = None, 0
+    latest_input, num_inputs = None, 0
 
-    def watched(original: Callable[..., mx.array]) -> Callable[..., mx.array]:
-        def call(layer: nn.Module, x: mx.array) -> mx.array:
-            nonlocal latest, turn
-            # Another array in between ends a group, as it could have been added to this one.
-            latest, turn = x, turn + (x is not latest)
-            if type(layer) in _KINDS and not layer.weight.shape[0] % _ALIGNMENT:
-                calls.append(((turn, *_format(layer)), layer))
-            return original(layer, x)
+    def record(
+        layer: nn.Module, is_plain: bool, original: ModuleCall, x: mx.array, *args: object
+    ) -> mx.array:
+        nonlocal latest_input, num_inputs
+        # Another array in between ends a group, since it could have been added to this one.
+        latest_input, num_inputs = x, num_inputs + (x is not latest_input)
+        if is_plain and not layer.weight.shape[0] % _ALIGNMENT:
+            calls.append(((num_inputs, *_weight_format(layer)), layer))
+        return original(x, *args)
 
-        return call
-
-    with (
-        mock.patch.object(nn.Linear, "__call__", watched(nn.Linear.__call__)),
-        mock.patch.object(nn.QuantizedLinear, "__call__", watched(nn.QuantizedLinear.__call__)),
+    layers = {id(layer): layer for layer in module.modules() if isinstance(layer, _LINEAR)}
+    with watching(
+        (layer, partial(record, layer, type(layer) in _LINEAR)) for layer in layers.values()
     ):
         module(mx.array([[1]]), cache=make_prompt_cache(module))
     counts = Counter(id(layer) for _, layer in calls)
@@ -84,6 +84,6 @@ def _siblings(module: nn.Module) -> list[list[nn.Module]]:
     return [members for members in groups.values() if len(members) > 1]
 
 
-def _format(layer: nn.Module) -> list[Any]:
+def _weight_format(layer: nn.Module) -> list[Hashable]:
     arrays = [(name, x.dtype, x.shape[1:]) for name, x in sorted(layer.parameters().items())]
     return [*arrays, *(getattr(layer, name, None) for name in ("bits", "group_size", "mode"))]

@@ -1,30 +1,30 @@
-"""Builds mlx-lm's model from a checkpoint folder."""
+"""Builds MLX modules from a checkpoint, and reads their weights."""
 
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten, tree_map_with_path
-from mlx_lm.utils import load_config, load_model
+from mlx.utils import tree_map_with_path
 from tqdm import tqdm
 
-from metal_plugin.hooks import Conversion
-from metal_plugin.models.checkpoint import check_weights
-from metal_plugin.models.configs import as_mlx_reads
+from metal_plugin.arrays import named_parameters, weight_bytes
+from metal_plugin.hooks import Conversion, Weights
+from metal_plugin.models.checkpoint import Checkpoint, GetModelClasses
+from metal_plugin.models.configs import Config, to_mlx_lm_config
 from metal_plugin.models.formats.common import refuse
 from metal_plugin.models.formats.converting import converting_classes
+from metal_plugin.models.hf_config import with_overrides
 from metal_plugin.models.plugins import plugin_hooks
 from metal_plugin.models.sources import check_architecture, model_classes
 
-_PIECE_BYTES = 2**29  # Weights are read and converted at most this much at a time.
-_PIECES = 16  # at least. A slice of a weight is cut from the whole one.
+_MAX_BYTES_AT_ONCE = 2**29  # Weights are read and converted about this much at a time.
+# A tensor-parallel slice is cut from its whole weight, so small models are read in parts too.
+_MIN_READS = 16
 
 
-def check_config(config: dict[str, Any], trust_remote_code: bool) -> Conversion | None:
+def check_config(config: Config, trust_remote_code: bool) -> Conversion | None:
     """Refuse what cannot be loaded. Returns the conversion that the weights need, if any."""
     conversion: Conversion | None = plugin_hooks().metal_checkpoint_format(config=config)
     if not config.get("model_file"):
@@ -39,35 +39,33 @@ def check_config(config: dict[str, Any], trust_remote_code: bool) -> Conversion 
     return conversion
 
 
-def model_class(config: dict[str, Any]) -> type:
+def model_class(config: Config) -> type:
     conversion = plugin_hooks().metal_checkpoint_format(config=config)
     return model_classes(config | (conversion.config if conversion else {}))[0]
 
 
 def build_module(
-    folder: Path,
+    checkpoint: Checkpoint,
     dtype: mx.Dtype,
-    overrides: dict[str, Any],
-    trust_remote_code: bool,
-    wrap: Callable[..., Any] | None = None,
+    overrides: Config | None = None,
+    trust_remote_code: bool = False,
+    wrap_classes: Callable[[GetModelClasses], GetModelClasses] | None = None,
 ) -> nn.Module:
-    """The model in `dtype`, with weights that have not been read yet. `wrap` gets its classes."""
-    check_weights(folder)
-    config = as_mlx_reads(merged(load_config(folder), overrides))
-    classes = model_classes
+    """Return the checkpoint's language model in `dtype`, with weights that are not read yet.
+
+    `wrap_classes` can change how the model is built, and which tensors it is given.
+    """
+    checkpoint.check()
+    config = to_mlx_lm_config(with_overrides(checkpoint.read_config(), overrides or {}))
+    classes: GetModelClasses = model_classes
     if conversion := check_config(config, trust_remote_code):
         config |= conversion.config
         classes = partial(converting_classes, conversion, dtype)
     try:
-        module, _ = load_model(
-            folder,
-            lazy=True,
-            model_config=config,
-            get_model_classes=partial(wrap, classes) if wrap else classes,
-            trust_remote_code=trust_remote_code,
-        )
+        classes = wrap_classes(classes) if wrap_classes else classes
+        module = checkpoint.load_module(config, classes, trust_remote_code)
     except (ValueError, TypeError, KeyError, RuntimeError) as error:
-        raise ValueError(f"mlx-lm cannot load {folder}: {error}") from error
+        raise ValueError(f"mlx-lm cannot load {checkpoint.folder}: {error}") from error
     for path, layer in module.named_modules():
         # MLX reads FP8 as bytes, which have the right shape and would be multiplied as integers.
         if hasattr(layer, "to_quantized") and "weight" in layer and layer.weight.itemsize == 1:
@@ -76,41 +74,51 @@ def build_module(
     return module
 
 
-def weight_bytes(module: nn.Module) -> int:
-    return sum(weight.nbytes for _, weight in tree_flatten(module.parameters()))
+def assign_weights(
+    module: nn.Module,
+    weights: Weights,
+    config: Config,
+    dtype: mx.Dtype,
+    prefixes: tuple[str, ...] = ("",),
+) -> None:
+    """Give lazy weights to a module that mlx-lm does not load, such as a tower or a head.
+
+    The layers that have scales among `weights` are quantized first. The config may give a layer
+    settings of its own, under its path with any of `prefixes` in front.
+    """
+    if settings := config.get("quantization"):
+
+        def layer_settings(path: str, layer: nn.Module) -> bool | Config:
+            given = (settings[prefix + path] for prefix in prefixes if prefix + path in settings)
+            return f"{path}.scales" in weights and next(given, True)
+
+        usual = {key: settings[key] for key in ("group_size", "bits", "mode") if key in settings}
+        nn.quantize(module, **usual, class_predicate=layer_settings)
+    module.load_weights(list(weights.items()))
+    module.set_dtype(dtype)
+    module.eval()
 
 
 def read_weights(module: nn.Module, progress: bool) -> None:
-    """Evaluate the weights in pieces, so that a conversion never holds the model twice."""
-    piece: list[mx.array] = []
+    """Evaluate the weights a few at a time, so that a conversion never holds the model twice."""
+    pending: list[mx.array] = []
+    weights, total = list(named_parameters(module).values()), weight_bytes(module)
     options = {"unit": "B", "unit_scale": True, "disable": not progress}
-    total = weight_bytes(module)
     with tqdm(desc="Loading weights", total=total, **options) as bar:
-        weights = [weight for _, weight in tree_flatten(module.parameters())]
         for weight in weights:
-            piece.append(weight)
-            size = sum(array.nbytes for array in piece)
-            if size >= min(_PIECE_BYTES, total / _PIECES) or weight is weights[-1]:
-                mx.eval(piece)
+            pending.append(weight)
+            size = sum(array.nbytes for array in pending)
+            if size >= min(_MAX_BYTES_AT_ONCE, total / _MIN_READS) or weight is weights[-1]:
+                mx.eval(pending)
                 mx.clear_cache()
                 bar.update(size)
-                piece.clear()
-
-
-def merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """As vLLM applies --hf-overrides: a sub-config is updated, and anything else replaced."""
-    nested = {
-        key: merged(config[key], value)
-        for key, value in overrides.items()
-        if key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict)
-    }
-    return config | overrides | nested
+                pending.clear()
 
 
 def _cast(module: nn.Module, dtype: mx.Dtype) -> None:
     """Cast the weights, except those that the checkpoint or the model keeps in float32."""
     sizes: Counter[mx.Dtype] = Counter()
-    for _, weight in tree_flatten(module.parameters()):
+    for weight in named_parameters(module).values():
         if mx.issubdtype(weight.dtype, mx.floating):
             sizes[weight.dtype] += weight.size
     ((usual, _),) = sizes.most_common(1)

@@ -1,173 +1,169 @@
-"""Runs an unmodified mlx-lm model on a packed step."""
+"""The seam: it runs an unmodified mlx-lm model on a packed step, with stand-ins for its caches."""
 
-import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from enum import StrEnum
-from typing import Any
+from functools import partial
+from typing import cast
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from metal_plugin.cache.layers import AttentionLayer
+from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.cache.pool import KVPool
-from metal_plugin.input_batch import InputBatch, InputsEmbeds
-from metal_plugin.layers.attention import PagedCache, install_hook
+from metal_plugin.forward_context import ForwardContext, get_forward_context, set_forward_context
+from metal_plugin.input_batch import InputBatch
+from metal_plugin.interception import ModuleCall, Order, intercept
+from metal_plugin.kernels.interface import Pages, States
+from metal_plugin.kernels.metadata import AttentionMetadata
+from metal_plugin.layers.attention import PagedCache, install_attention_hook
 from metal_plugin.layers.gathered import GatheredCache
 from metal_plugin.layers.recurrent import StateCache, call_by_sequence, install_delta_hook
+from metal_plugin.models.interface import Model
 from metal_plugin.models.plugins import plugin_hooks
 from metal_plugin.models.tracing import Trace
 
 
 class Tier(StrEnum):
-    PAGED = "paged"  # one call for the whole step, and attention reads the pages
-    PER_SEQUENCE = "per sequence"  # one call for each sequence, on a copy of its pages
+    """How a model is run on a step. The probe picks the first that reproduces the model."""
+
+    PAGED = "paged"  # One call takes the whole step, and attention reads the pages.
+    PER_SEQUENCE = "per sequence"  # Each sequence has a call, on a copy of its pages.
 
 
-def intercept(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """Make `module(...)` run `wrapper(original, ...)`. Its weights and their names stay."""
-    subclass = _intercepting(module.__class__)
-    vars(module)[subclass.wrapper_name] = wrapper
-    object.__setattr__(module, "__class__", subclass)
+class DecoderModel(Model):
+    """A causal model that is called as mlx-lm's are: `module(token_ids, cache=caches)`."""
 
-
-@functools.cache
-def _intercepting(base: Any) -> Any:
-    name = f"_wrapper_{len(base.__mro__)}"  # A module can be intercepted more than once.
-
-    def __call__(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return vars(self)[name](base.__call__.__get__(self), *args, **kwargs)
-
-    return type(base.__name__, (base,), {"__call__": __call__, "wrapper_name": name})
-
-
-class _Taps:
-    """Reaches into a call of the model: its first layer's input, and its backbone's output."""
-
-    embeds: InputsEmbeds | None = None  # to put in place of some rows' token embeddings
-    hidden: mx.array | None = None  # the backbone's output. If set, the backbone is skipped.
-
-    def first_layer(self, layer: Callable[..., Any], x: mx.array, *args: Any, **kwargs: Any) -> Any:
-        if self.embeds is not None:
-            rows = x.reshape(-1, x.shape[-1])
-            rows[mx.array(self.embeds.rows)] = self.embeds.values.astype(x.dtype)
-            x = rows.reshape(x.shape)
-        return layer(x, *args, **kwargs)
-
-    def backbone(self, backbone: Callable[..., mx.array], *args: Any, **kwargs: Any) -> mx.array:
-        if self.hidden is None:
-            self.hidden = backbone(*args, **kwargs)
-        return self.hidden
-
-
-class ServedModel:
     def __init__(self, module: nn.Module, trace: Trace) -> None:
         self.module, self.trace = module, trace
         self.layers = trace.layers
         self.tier = Tier.PAGED
-        self._taps: list[_Taps] = []  # those of the call in progress, if it is ours
-        install_hook()
+        install_attention_hook()
         install_delta_hook()
         for inner in module.modules():
-            if replacement := plugin_hooks().metal_adapt_module(module=inner):
-                intercept(inner, _when_paged(replacement))
+            if override := plugin_hooks().metal_adapt_module(module=inner):
+                intercept(inner, partial(_override, override, weakref.ref(inner)), Order.OVERRIDE)
         for recurrent in trace.recurrent:
-            intercept(recurrent, call_by_sequence)
-        intercept(trace.backbone, _tapped(self._taps, _Taps.backbone))
+            intercept(recurrent, call_by_sequence, Order.SEAM)
+        intercept(trace.backbone, _keep_hidden_states, Order.SEAM)
 
-    @property
-    def is_stepping(self) -> bool:
-        """Whether the call of the module that is in progress is ours, on stand-ins."""
-        return bool(self._taps)
+    def set_aux_hidden_state_layers(self, indices: Iterable[int]) -> None:
+        """From now on, put the outputs of these layers in each context's `aux_hidden_states`."""
+        for index in indices:
+            intercept(self.module.layers[index], partial(_keep_aux_output, index), Order.FEATURE)
 
-    def accept_embeds(self) -> None:
-        """From now on, honour a batch's `embeds`."""
-        intercept(self.module.layers[0], _tapped(self._taps, _Taps.first_layer))
-
-    def forward(self, batch: InputBatch, pool: KVPool) -> mx.array:
-        """Logits for the batch's `logit_rows`."""
-        return self.head(self.backbone(batch, pool), batch.logits_indices)
-
-    def backbone(self, batch: InputBatch, pool: KVPool) -> mx.array:
-        """The last hidden state of every row, as [rows, 1, hidden]."""
+    def forward(
+        self, batch: InputBatch, pool: KVPool, context: ForwardContext | None = None
+    ) -> mx.array:
+        context = context or ForwardContext()
+        context.inputs_embeds = batch.inputs_embeds
         if self.tier is Tier.PAGED:
-            with batch.adapting(0, len(batch.positions_np)):
-                return self.run(batch.input_ids, self.stand_ins(batch, pool), batch.inputs_embeds)
-        return self._run_per_sequence(batch, pool)
+            return self.run_backbone(batch.input_ids, self.stand_ins(batch, pool), context)
+        return self._forward_per_sequence(batch, pool, context)
 
-    def head(self, hidden: mx.array, rows: np.ndarray) -> mx.array:
-        """Logits for some rows, in ascending order, as [rows, vocabulary]."""
-        if not len(rows):
+    def compute_logits(self, hidden_states: mx.array, logits_indices: np.ndarray) -> mx.array:
+        if not (count := len(logits_indices)):
             return mx.zeros((0, 0))
-        taps = _Taps()
-        taps.hidden = hidden if len(rows) == hidden.shape[0] else hidden[mx.array(rows)]
-        return self._call(mx.zeros((len(rows), 1), mx.int32), None, taps).reshape(len(rows), -1)
+        if count < hidden_states.shape[0]:
+            hidden_states = hidden_states[mx.array(logits_indices)]
+        # Models differ in what follows the backbone, so call the whole model, and skip that part.
+        with set_forward_context(ForwardContext(hidden_states=hidden_states)):
+            return self.module(mx.zeros((count, 1), mx.int32), cache=None).reshape(count, -1)
 
-    def stand_ins(self, batch: InputBatch, pool: KVPool) -> list[Any]:
+    def stand_ins(self, batch: InputBatch, pool: KVPool) -> list[PagedCache | StateCache]:
+        """Return the paged tier's stand-in for each of `layers`."""
         return [
-            PagedCache(layer, store, attn_metadata)
+            PagedCache(layer, cast(Pages, store), attn_metadata)
             if isinstance(layer, AttentionLayer)
-            else StateCache(layer, store, attn_metadata)
-            for layer, store, attn_metadata in self._placed(batch, pool)
+            else StateCache(layer, cast(States, store), attn_metadata)
+            for layer, store, attn_metadata in self._layers_in_pool(batch, pool)
         ]
 
-    def run(self, tokens: mx.array, stand_ins: list[Any], embeds: InputsEmbeds | None) -> mx.array:
-        """The backbone's output. Nothing depends on this call's logits, so they are never made."""
-        taps = _Taps()
-        taps.embeds = embeds
-        self._call(tokens, self.trace.caches(stand_ins), taps)
-        return taps.hidden
+    def run_backbone(
+        self, input_ids: mx.array, caches: Sequence[object], context: ForwardContext
+    ) -> mx.array:
+        """Call the model with a cache for each of `layers`, and return its backbone's output.
 
-    def _placed(self, batch: InputBatch, pool: KVPool) -> list[tuple[Any, Any, Any]]:
-        """The pool may go on with a drafter's layers."""
-        return list(zip(self.layers, pool.stores, pool.build_attn_metadata(batch), strict=False))
+        The call also builds logits for every row, but nothing uses them, so they never run.
+        """
+        with set_forward_context(context):
+            self.module(input_ids, cache=self.trace.caches(caches))
+        if context.hidden_states is None:
+            raise TypeError("the model did not call its backbone")
+        return context.hidden_states
 
-    def _run_per_sequence(self, batch: InputBatch, pool: KVPool) -> mx.array:
-        layers = self._placed(batch, pool)
-        hidden = {}
-        for span in sorted(
-            range(len(batch.spans)), key=lambda span: batch.spans[span].schedule_order
-        ):
-            start, stop = batch.query_start_loc[span : span + 2].tolist()
-            with batch.adapting(start, stop), ExitStack() as stack:
+    def _layers_in_pool(
+        self, batch: InputBatch, pool: KVPool
+    ) -> Iterator[tuple[Layer, Pages | States, AttentionMetadata]]:
+        # The pool may have more layers than this model, since a drafter's follow the target's.
+        return zip(self.layers, pool.stores, pool.build_attn_metadata(batch), strict=False)
+
+    def _forward_per_sequence(
+        self, batch: InputBatch, pool: KVPool, context: ForwardContext
+    ) -> mx.array:
+        layers, spans = list(self._layers_in_pool(batch, pool)), range(len(batch.spans))
+        contexts = [
+            replace(context, rows=range(start, stop), aux_hidden_states={})
+            for start, stop in zip(batch.query_start_loc, batch.query_start_loc[1:], strict=False)
+        ]
+        outputs = {}
+        # A span may read blocks that one before it in the scheduler's order fills.
+        for span in sorted(spans, key=lambda span: batch.spans[span].schedule_order):
+            with ExitStack() as stack:
                 caches = [
-                    GatheredCache(layer, store, attn_metadata, span)
+                    GatheredCache(layer, cast(Pages, store), attn_metadata, span)
                     if isinstance(layer, AttentionLayer)
                     else stack.enter_context(
-                        StateCache(layer, store, attn_metadata).opened(range(span, span + 1))
+                        StateCache(layer, cast(States, store), attn_metadata).opened(
+                            range(span, span + 1)
+                        )
                     )
                     for layer, store, attn_metadata in layers
                 ]
-                embeds = batch.inputs_embeds and batch.inputs_embeds.within(start, stop)
-                hidden[span] = self.run(batch.input_ids[start:stop].T, caches, embeds).swapaxes(
-                    0, 1
-                )
-        return mx.concatenate([hidden[span] for span in sorted(hidden)])
-
-    def _call(self, tokens: mx.array, caches: list[Any] | None, taps: _Taps) -> mx.array:
-        self._taps.append(taps)
-        try:
-            return self.module(tokens, cache=caches)
-        finally:
-            self._taps.clear()
+                start, stop = batch.query_start_loc[span : span + 2].tolist()
+                input_ids = batch.input_ids[start:stop].T
+                outputs[span] = self.run_backbone(input_ids, caches, contexts[span])
+        for index in contexts[0].aux_hidden_states:
+            context.aux_hidden_states[index] = _packed(c.aux_hidden_states[index] for c in contexts)
+        context.hidden_states = _packed(outputs[span] for span in spans)
+        return context.hidden_states
 
 
-def _tapped(taps: list[_Taps], tap: Callable[..., Any]) -> Callable[..., Any]:
-    """Holds the list and not its owner, so that no cycle keeps the weights alive."""
-
-    def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return tap(taps[0], original, *args, **kwargs) if taps else original(*args, **kwargs)
-
-    return call
+def _packed(sequences: Iterable[mx.array]) -> mx.array:
+    """Join arrays of shape [1, query_len, ...] into one of [num_tokens, 1, ...]."""
+    return mx.concatenate([sequence.swapaxes(0, 1) for sequence in sequences])
 
 
-def _when_paged(replacement: Callable[..., mx.array]) -> Callable[..., mx.array]:
-    """With any other cache the module runs as it was, so that the probe has its reference."""
+def _keep_hidden_states(backbone: ModuleCall, *args: object, **kwargs: object) -> mx.array:
+    """Put the backbone's output in the context, or return the one that is there already."""
+    if (context := get_forward_context()) is None:
+        return backbone(*args, **kwargs)
+    if context.hidden_states is None:
+        context.hidden_states = backbone(*args, **kwargs)
+    return context.hidden_states
 
-    def call(original: Any, *args: Any, **kwargs: Any) -> mx.array:
-        if any(isinstance(value, PagedCache) for value in (*args, *kwargs.values())):
-            return replacement(original.__self__, *args, **kwargs)
-        return original(*args, **kwargs)
 
-    return call
+def _keep_aux_output(index: int, layer: ModuleCall, *args: object, **kwargs: object) -> object:
+    output = layer(*args, **kwargs)
+    if (context := get_forward_context()) is not None:
+        context.aux_hidden_states[index] = output[0] if isinstance(output, tuple) else output
+    return output
+
+
+def _override(
+    override: Callable[..., mx.array],
+    module: weakref.ref[nn.Module],
+    original: ModuleCall,
+    *args: object,
+    **kwargs: object,
+) -> mx.array:
+    """Call a hook's replacement for a module, but only on the paged tier's stand-ins.
+
+    With any other cache the module runs as it is, which gives the probe its reference.
+    """
+    if any(isinstance(value, PagedCache) for value in (*args, *kwargs.values())):
+        return override(module(), *args, **kwargs)
+    return original(*args, **kwargs)

@@ -1,22 +1,22 @@
-"""A model built from its config alone, to learn its size before any weights download."""
+"""A sketch is a model built from its config alone, to learn its size before any download."""
 
 import copy
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from metal_plugin.models.configs import as_mlx_reads
+from metal_plugin.models.configs import Config, to_mlx_lm_config
 from metal_plugin.models.loading import check_config
 from metal_plugin.models.sources import model_classes
 
 
-def sketch_module(config: dict[str, Any], dtype: mx.Dtype) -> nn.Module:
-    """Its weights are lazy, and take no memory as long as nothing evaluates them.
+def sketch_module(config: Config, dtype: mx.Dtype) -> nn.Module:
+    """Return the config's model, with lazy weights that take no memory unless they are evaluated.
 
-    Every layer that can be quantized is taken to be, so its size errs on the small side.
+    If the checkpoint is quantized, every layer that can be is assumed to be, so the size errs on
+    the small side.
     """
-    config = as_mlx_reads(config)
+    config = to_mlx_lm_config(config)
     stored = config.get("quantization") or config.get("quantization_config")
     if conversion := check_config(config, trust_remote_code=False):
         config |= conversion.config
@@ -32,12 +32,12 @@ def sketch_module(config: dict[str, Any], dtype: mx.Dtype) -> nn.Module:
         usual = {"group_size": stored.get("group_size", 64), "bits": stored.get("bits", 4)}
         usual["mode"] = stored.get("mode", "affine")
 
-        def choose(path: str, layer: nn.Module) -> Any:
+        def layer_settings(path: str, layer: nn.Module) -> bool | Config:
             if path in stored:
                 return stored[path]
             return (
                 hasattr(layer, "to_quantized") and not layer.weight.shape[-1] % usual["group_size"]
             )
 
-        nn.quantize(module, **usual, class_predicate=choose)
+        nn.quantize(module, **usual, class_predicate=layer_settings)
     return module

@@ -1,6 +1,7 @@
 """Where a model's code comes from: mlx-lm, or mlx-vlm for the types that mlx-lm lacks."""
 
 import copy
+from collections.abc import Callable
 from importlib.metadata import version
 from types import ModuleType
 from typing import Any
@@ -8,30 +9,32 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.utils import _get_classes
 
+from metal_plugin import upstream
 from metal_plugin.hooks import Weights
-from metal_plugin.models.seam import intercept
-from metal_plugin.models.tracing import UnsupportedModel, check_caches
+from metal_plugin.interception import ModuleCall, Order, intercept
+from metal_plugin.models.configs import Config
+from metal_plugin.models.tracing import MlxCache, UnsupportedModel, check_caches
 from metal_plugin.models.vlm import INSTALL, has_vlm, import_vlm
 
-Config = dict[str, Any]
-_PARTS = ["text", "vision", "perceiver", "projector", "audio"]  # that mlx-vlm has configs for
+# These are the parts of a model for which mlx-vlm has a config class.
+_SUB_CONFIGS = ["text", "vision", "perceiver", "projector", "audio"]
 
 
-def model_classes(config: Config) -> tuple[Any, Any]:
-    """For `load_model`'s `get_model_classes`."""
+def model_classes(config: Config) -> tuple[type, Any]:
+    """Return the config's model class, and the class whose `from_dict` makes its argument."""
+    find_in_mlx_lm = upstream.model_class_finder()
     try:
-        return _get_classes(config)
+        return find_in_mlx_lm(config)
     except (KeyError, ValueError, AttributeError):
-        return VlmText, _Settings
+        return VlmText, _VlmArgs
 
 
 def check_architecture(config: Config) -> None:
-    """Refuses what shows without any weights, so before they download."""
+    """Refuse an architecture that neither library can serve. This needs no weights."""
     if model_classes(config)[0] is not VlmText:
         return
-    settings = _Settings.from_dict(config)
+    settings = _VlmArgs.from_dict(config)
     try:
         module = VlmText(settings)
         check_caches(make_prompt_cache(module))
@@ -43,12 +46,14 @@ def check_architecture(config: Config) -> None:
         ) from error
 
 
-class _Settings:
+class _VlmArgs:
+    """The argument of `VlmText`: the mlx-vlm package that defines a model, and its config."""
+
     def __init__(self, package: ModuleType, config: Config) -> None:
         self.package, self.config = package, config
 
     @classmethod
-    def from_dict(cls, config: Config) -> "_Settings":
+    def from_dict(cls, config: Config) -> "_VlmArgs":
         sources, fix = f"mlx-lm {version('mlx-lm')} has", f"mlx-vlm may have one. {INSTALL}"
         if has_vlm():
             name = import_vlm("utils").get_model_type(config) or ""
@@ -68,7 +73,7 @@ class _Settings:
 class VlmText(nn.Module):
     """The language model of one of mlx-vlm's, called as mlx-lm's are. Its towers are dropped."""
 
-    def __init__(self, settings: _Settings) -> None:
+    def __init__(self, settings: _VlmArgs) -> None:
         super().__init__()
         package, config, utils = (
             settings.package,
@@ -78,42 +83,46 @@ class VlmText(nn.Module):
         config.setdefault("text_config", config.pop("llm_config", {}))
         config = {"vision_config": {}, "audio_config": {}} | config
         args = package.ModelConfig.from_dict(config)
-        args = utils.update_module_configs(args, package, config, _PARTS)
+        args = utils.update_module_configs(args, package, config, _SUB_CONFIGS)
         whole = package.Model(args)
         if not isinstance(getattr(whole, "language_model", None), nn.Module):
             raise UnsupportedModel("it has no language model")
         if import_vlm("generate.diffusion").is_diffusion_model(whole):
             raise UnsupportedModel("it generates by diffusion, and not token by token")
         self.language_model = whole.language_model
-        intercept(self.language_model, _logits)  # The seam may take it for the backbone.
-        self._source = lambda: (package, args, whole)  # Hidden, so that these are no children.
+        # The seam may take the language model for the backbone, so it must return an array.
+        intercept(self.language_model, _logits, Order.MODEL)
+        # `sanitize` needs these. A function hides them, or MLX would count the towers' weights.
+        self._source: Callable[[], tuple[ModuleType, object, nn.Module]] | None
+        self._source = lambda: (package, args, whole)
 
     def sanitize(self, weights: Weights) -> Weights:
-        (package, args, whole), self._source = self._source(), None  # type: ignore[assignment]
+        """Rename the checkpoint's tensors, and keep the language model's. It runs once."""
+        assert self._source is not None
+        (package, args, whole), self._source = self._source(), None
         sanitize = import_vlm("utils").sanitize_weights
         weights = sanitize(whole, weights)
         if hasattr(package, "LanguageModel") and hasattr(args, "text_config"):
             weights = sanitize(self.language_model, weights)
-        return {name: x for name, x in weights.items() if name.startswith("language_model.")}
+        return {name: w for name, w in weights.items() if name.startswith("language_model.")}
 
-    def __call__(self, tokens: mx.array, cache: list[Any] | None = None) -> mx.array:
-        model = self.language_model
-        if hasattr(model, "_rope_deltas"):  # M-RoPE keeps the last prompt's. Text has no shift.
-            model._position_ids, model._rope_deltas = None, mx.zeros((len(tokens), 1), mx.int32)
-        return model(tokens, cache=cache)
+    def __call__(self, tokens: mx.array, cache: list[MlxCache] | None = None) -> mx.array:
+        # Without images, M-RoPE's positions are not shifted.
+        upstream.reset_mrope(self.language_model, mx.zeros((len(tokens), 1), mx.int32))
+        return self.language_model(tokens, cache=cache)
 
     @property
     def layers(self) -> list[nn.Module]:
         return self.language_model.layers
 
     @property
-    def cast_predicate(self) -> Any:
+    def cast_predicate(self) -> Callable[[str], bool] | None:
         return getattr(self.language_model, "cast_predicate", None)
 
-    def make_cache(self) -> list[Any]:
+    def make_cache(self) -> list[MlxCache]:
         return import_vlm("models.cache").make_prompt_cache(self.language_model)
 
 
-def _logits(original: Any, *args: Any, **kwargs: Any) -> mx.array:
+def _logits(original: ModuleCall, *args: object, **kwargs: object) -> mx.array:
     output = original(*args, **kwargs)
-    return getattr(output, "logits", output)
+    return output.logits if hasattr(output, "logits") else output

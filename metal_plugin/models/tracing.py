@@ -1,11 +1,11 @@
 """Learns what a model caches by running it, since config keys differ from model to model."""
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,10 +13,16 @@ from mlx_lm.models import cache as mlx_caches
 from mlx_lm.models import gated_delta
 
 from metal_plugin.cache.layers import AttentionLayer, Layer, StateLayer
+from metal_plugin.interception import ModuleCall, function_replaced, watching
 from metal_plugin.kernels.interface import DeltaRule, PageFormat, StateFormat
 from metal_plugin.layers.recurrent import DELTA_RULES
 
-ABSENT = -1  # in a trace's tree: a cache that another stage of a pipeline holds
+# A cache of mlx-lm's or of mlx-vlm's. Their classes share names and members, but no base class.
+MlxCache = Any
+# One entry of a model's list of caches: an index in `Trace.layers`, None for a cache that stays
+# empty, ABSENT for one that another pipeline stage holds, or a list for a CacheList.
+CacheNode = int | None | list["CacheNode"]
+ABSENT = -1
 
 
 class UnsupportedModel(ValueError):
@@ -25,21 +31,23 @@ class UnsupportedModel(ValueError):
 
 @dataclass(frozen=True)
 class Trace:
-    layers: list[Layer]
-    # mlx-lm's list of caches, with each one's index in `layers`, or None if it stays empty.
-    # A nested list stands for a CacheList.
-    tree: list[Any]
-    backbone: nn.Module  # the innermost module that takes all the caches
-    recurrent: list[nn.Module]  # the innermost modules that take a recurrent cache
-    num_logits: int
-    users: list[set[int]] = field(default_factory=list)  # ids of the modules around each layer
+    """What a short run showed of a model's structure."""
 
-    def caches(self, stand_ins: list[Any]) -> list[Any]:
-        """What to pass to the model, given a stand-in for each layer."""
+    layers: list[Layer]
+    tree: list[CacheNode]  # The list of caches that the model takes.
+    backbone: nn.Module  # The innermost module that takes all the caches.
+    recurrent: list[nn.Module]  # The innermost modules that take a recurrent cache.
+    num_logits: int
+    users: list[
+        set[int]
+    ]  # For each layer, the ids of the modules that were running as it was used.
+
+    def caches(self, stand_ins: Sequence[object]) -> list[object]:
+        """Return the list of caches to pass to the model, given a stand-in for each layer."""
         return [_filled(node, stand_ins) for node in self.tree]
 
 
-def _filled(node: Any, stand_ins: list[Any]) -> Any:
+def _filled(node: CacheNode, stand_ins: Sequence[object]) -> object:
     if isinstance(node, list):
         return mlx_caches.CacheList(*(_filled(inner, stand_ins) for inner in node))
     if node == ABSENT:
@@ -47,30 +55,40 @@ def _filled(node: Any, stand_ins: list[Any]) -> Any:
     return mlx_caches.KVCache() if node is None else stand_ins[node]
 
 
-@dataclass
-class _Uses:
-    """What happened to one cache."""
+class _RunningModule(NamedTuple):
+    module: nn.Module
+    takes_all_caches: bool
 
-    callers: list[list[tuple[nn.Module, bool]]] = field(default_factory=list)
-    fetched: tuple[Any, Any] = (None, None)
+
+CallStack = list[_RunningModule]  # The outermost module comes first.
+
+
+@dataclass
+class _CacheUses:
+    """What the model did with one cache."""
+
+    call_stacks: list[CallStack] = field(default_factory=list)
+    fetched: tuple[mx.array, mx.array] | None = None  # The latest keys and values.
     latent: bool = False
-    delta: tuple[int, tuple[mx.array, ...]] | None = None  # an entry, and that rule's inputs
+    # The entry that the gated delta rule took as its state, and that rule's other inputs.
+    delta: tuple[int, Sequence[mx.array]] | None = None
 
 
 def trace_model(model: nn.Module) -> Trace:
-    """Runs a prefill and a decode on mlx-lm's own caches. Nothing is evaluated."""
-    caches = mlx_caches.make_prompt_cache(model)
+    """Run a prefill and a decode on mlx-lm's own caches, and watch them. Nothing is evaluated."""
+    caches, call_stack = mlx_caches.make_prompt_cache(model), CallStack()
     leaves = list(_leaves(caches))
-    uses = [_watch(leaf) for leaf in leaves]
+    uses = [_watch(leaf, call_stack) for leaf in leaves]
     attend = mx.fast.scaled_dot_product_attention
 
-    def spy(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
+    def watch_attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
         for use in uses:
-            if k is v is use.fetched[0] and isinstance(options.get("mask"), mx.array):
-                use.latent = True
+            # MLA attends with its latent as both keys and values, and rotary scores as the mask.
+            if use.fetched and k is v is use.fetched[0]:
+                use.latent |= isinstance(options.get("mask"), mx.array)
         return attend(q, k, v, **options)
 
-    def delta_spy(*arguments: Any) -> Any:
+    def watch_delta_rule(*arguments: mx.array) -> object:
         inputs, state = arguments[:5], arguments[5]
         for leaf, use in zip(leaves, uses, strict=True):
             for entry, held in enumerate(getattr(leaf, "cache", ())):
@@ -78,10 +96,14 @@ def trace_model(model: nn.Module) -> Trace:
                     use.delta = (entry, inputs)
         return DELTA_RULES["gated_delta_ops"](*arguments)
 
-    with (
-        mock.patch.object(mx.fast, "scaled_dot_product_attention", spy),
-        mock.patch.dict(vars(gated_delta), dict.fromkeys(DELTA_RULES, delta_spy)),
-    ):
+    modules = {id(module): module for module in model.modules() if callable(module)}
+    with ExitStack() as stack:
+        stack.enter_context(watching((m, partial(_run, call_stack, m)) for m in modules.values()))
+        stack.enter_context(
+            function_replaced(mx.fast, "scaled_dot_product_attention", watch_attention)
+        )
+        for name in DELTA_RULES:
+            stack.enter_context(function_replaced(gated_delta, name, watch_delta_rule))
         model(mx.array([[1, 2, 3]]), cache=caches)
         num_logits = model(mx.array([[4]]), cache=caches).shape[-1]
 
@@ -91,36 +113,53 @@ def trace_model(model: nn.Module) -> Trace:
         if (layer := _describe(leaf, use)) is not None:
             indices[id(leaf)] = len(layers)
             layers.append(layer)
-            users.append({id(module) for callers in use.callers for module, _ in callers})
+            users.append({id(module) for running in use.call_stacks for module, _ in running})
         if isinstance(layer, StateLayer):
-            module, _ = _shared(use.callers)[-1]
+            module = _common_callers(use.call_stacks)[-1].module
             recurrent[id(module)] = module
 
-    def shape(cache: Any) -> Any:
+    def node(cache: MlxCache) -> CacheNode:
         if _kind(cache) == "CacheList":
-            return [shape(inner) for inner in cache.caches]
+            return [node(inner) for inner in cache.caches]
         return indices.get(id(cache))
 
-    outer = _shared([callers for use in uses for callers in use.callers])
-    backbone = [model, *(module for module, takes_all in outer if takes_all)][-1]
-    for use in uses:  # A class holds these until it is collected, and their graphs the weights.
-        use.fetched, use.delta = (None, None), None
-    tree = [shape(cache) for cache in caches]
+    outer = _common_callers([running for use in uses for running in use.call_stacks])
+    backbone = [model, *(module for module, takes_all_caches in outer if takes_all_caches)][-1]
+    # Each watched cache's class holds its record until the garbage collector runs. The graphs of
+    # these arrays would keep the weights alive as long.
+    for use in uses:
+        use.fetched, use.delta = None, None
+    tree = [node(cache) for cache in caches]
     return Trace(layers, tree, backbone, list(recurrent.values()), num_logits, users)
 
 
-def check_caches(caches: list[Any]) -> None:
+def check_caches(caches: list[MlxCache]) -> None:
+    """Raise if one of a model's caches is of a class that has no stand-in."""
     for leaf in _leaves(caches):
-        _watch(leaf)
+        _watched_methods(leaf)
 
 
-def _kind(cache: Any) -> str | None:
-    """mlx-vlm has its own classes, under mlx-lm's names."""
+def _run(
+    call_stack: CallStack, module: nn.Module, original: ModuleCall, *args: object, **kwargs: object
+) -> object:
+    """Call a module, and keep it on `call_stack` meanwhile."""
+    takes_list = any(
+        isinstance(value, list) and any(map(_kind, value)) for value in (*args, *kwargs.values())
+    )
+    call_stack.append(_RunningModule(module, takes_list or "layers" in module))
+    try:
+        return original(*args, **kwargs)
+    finally:
+        call_stack.pop()
+
+
+def _kind(cache: MlxCache) -> str | None:
+    """Return the name of a cache's class, if mlx-lm or mlx-vlm defines it for all their models."""
     homes = (mlx_caches.__name__, "mlx_vlm.models.cache", __name__)
     return type(cache).__name__ if type(cache).__module__ in homes else None
 
 
-def _leaves(caches: Any) -> Iterator[Any]:
+def _leaves(caches: Iterable[MlxCache]) -> Iterator[MlxCache]:
     for cache in caches:
         if _kind(cache) == "CacheList":
             yield from _leaves(cache.caches)
@@ -128,69 +167,64 @@ def _leaves(caches: Any) -> Iterator[Any]:
             yield cache
 
 
-def _watch(cache: Any) -> _Uses:
-    uses, kind = _Uses(), type(cache)
+def _watched_methods(cache: MlxCache) -> list[str]:
     if _kind(cache) == "ArraysCache":
-        methods = ["__getitem__", "__setitem__"]
-    elif _kind(cache) in ("KVCache", "RotatingKVCache", "ChunkedKVCache"):
-        methods = ["update_and_fetch"]
-    else:
-        raise UnsupportedModel(f"it keeps a cache of its own kind, {kind.__name__}")
+        return ["__getitem__", "__setitem__"]
+    if _kind(cache) in ("KVCache", "RotatingKVCache", "ChunkedKVCache"):
+        return ["update_and_fetch"]
+    raise UnsupportedModel(f"it keeps a cache of its own kind, {type(cache).__name__}")
 
-    def watched(name: str) -> Callable[..., Any]:
-        def method(self: Any, *args: Any) -> Any:
-            uses.callers.append(_calling_modules())
-            result = getattr(kind, name)(self, *args)
+
+def _watch(cache: MlxCache, call_stack: CallStack) -> _CacheUses:
+    """Give `cache` a subclass that notes each of its uses in the record that this returns."""
+    uses, original = _CacheUses(), type(cache)
+
+    def watched(name: str) -> Callable[..., object]:
+        def method(self: MlxCache, *args: object) -> object:
+            uses.call_stacks.append(call_stack[:])
+            result = getattr(original, name)(self, *args)
             if name == "update_and_fetch":
                 uses.fetched = result
             return result
 
         return method
 
-    cache.__class__ = type(kind.__name__, (kind,), {name: watched(name) for name in methods})
+    methods = {name: watched(name) for name in _watched_methods(cache)}
+    cache.__class__ = type(original.__name__, (original,), methods)
     return uses
 
 
-def _calling_modules() -> list[tuple[nn.Module, bool]]:
-    """The modules being called, outermost first, and whether each has the list of caches."""
-    modules = []
-    frame = inspect.currentframe()
-    while frame is not None:
-        module = frame.f_locals.get("self") if frame.f_code.co_name == "__call__" else None
-        if isinstance(module, nn.Module):
-            # Llama's loop over its layers rebinds `cache` to each one's own.
-            takes_all = isinstance(frame.f_locals.get("cache"), list) or "layers" in module
-            modules.append((module, takes_all))
-        frame = frame.f_back
-    return modules[::-1]
-
-
-def _shared(stacks: list[list[tuple[nn.Module, bool]]]) -> list[tuple[nn.Module, bool]]:
-    if not stacks:
+def _common_callers(call_stacks: list[CallStack]) -> CallStack:
+    """Return the outer modules that all the call stacks have in common."""
+    if not call_stacks:
         raise UnsupportedModel("it caches nothing")
-    levels = zip(*stacks, strict=False)
-    shared = takewhile(lambda level: all(module is level[0][0] for module, _ in level), levels)
-    return [level[0] for level in shared]
+    levels = zip(*call_stacks, strict=False)
+    common = takewhile(lambda level: all(module is level[0].module for module, _ in level), levels)
+    return [level[0] for level in common]
 
 
-def _describe(cache: Any, uses: _Uses) -> Layer | None:
+def _describe(cache: MlxCache, uses: _CacheUses) -> Layer | None:
+    """Return what a cache holds after the run, or None if the model left it empty."""
     if _kind(cache) == "ArraysCache":
-        held = {entry: x for entry, x in enumerate(cache.cache) if x is not None}
+        held = {entry: state for entry, state in enumerate(cache.cache) if state is not None}
         if not held:
             return None
-        shapes = tuple(x.shape[1:] for x in held.values())
         rule = None
         if uses.delta:
             entry, inputs = uses.delta
-            gates, dtypes = inputs[3].size // inputs[4].size, tuple(x.dtype for x in inputs)
-            rule = DeltaRule(list(held).index(entry), inputs[1].shape[2], gates, dtypes)
-        layout = StateFormat(shapes, tuple(x.dtype for x in held.values()), rule)
+            _, keys, _, gates, betas = inputs
+            dtypes = tuple(array.dtype for array in inputs)
+            rule = DeltaRule(
+                list(held).index(entry), keys.shape[2], gates.size // betas.size, dtypes
+            )
+        shapes = tuple(state.shape[1:] for state in held.values())
+        layout = StateFormat(shapes, tuple(state.dtype for state in held.values()), rule)
         return StateLayer(layout, tuple(held), len(cache.cache), type(cache).__base__)
-    keys, values = uses.fetched
-    if keys is None:
+    if uses.fetched is None:
         return None
     if getattr(cache, "keep", 0):
         raise UnsupportedModel("its sliding window also keeps the first tokens")
+    keys, values = uses.fetched
     return AttentionLayer(
         PageFormat(keys.shape[1], keys.shape[3], values.shape[3], keys.dtype),
         sliding_window=getattr(cache, "max_size", 0),

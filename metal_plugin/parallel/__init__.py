@@ -1,1 +1,1 @@
-"""One model in several processes: how they meet, and how they divide it."""
+"""One model in several worker processes: their flags, how they meet, and how they divide it."""

@@ -4,17 +4,16 @@ import hashlib
 import json
 from importlib.metadata import version
 from operator import attrgetter
-from pathlib import Path
-from typing import Any
 
 from vllm import envs
 from vllm.config import VllmConfig
 
 from metal_plugin.backend import VARIABLE, selected_backend
-from metal_plugin.models.checkpoint import WEIGHTS, check_weights
+from metal_plugin.models.checkpoint import Checkpoint
 from metal_plugin.parallel.ranks import Ranks
 
 _PACKAGES = ("metal-plugin", "vllm", "mlx", "mlx-lm")
+# For each flag that every rank must be given alike, where it lands in VllmConfig.
 _SETTINGS = {
     "--revision": "model_config.revision",
     "--dtype": "model_config.dtype",
@@ -34,48 +33,30 @@ _SETTINGS = {
     "--speculative-config": "speculative_config",
     "--tensor-parallel-size": "parallel_config.tensor_parallel_size",
 }
-_SAMPLE_BYTES = 1024
 
 
-def check_agreement(ranks: Ranks, folder: Path, config: VllmConfig) -> None:
+def check_agreement(ranks: Ranks, checkpoint: Checkpoint, vllm_config: VllmConfig) -> None:
+    """Raise if another rank has other versions, flags or weights than rank 0."""
     if ranks.size == 1:
         return
-    check_weights(folder)
-    facts: dict[str, Any] = {f"the version of {name}": version(name) for name in _PACKAGES}
-    facts |= {flag: repr(attrgetter(path)(config)) for flag, path in _SETTINGS.items()}
-    saved = json.dumps(json.loads((folder / "config.json").read_bytes()), sort_keys=True)
+    checkpoint.check()
+    facts: dict[str, object] = {f"the version of {name}": version(name) for name in _PACKAGES}
+    facts |= {flag: repr(attrgetter(path)(vllm_config)) for flag, path in _SETTINGS.items()}
+    saved = json.dumps(json.loads((checkpoint.folder / "config.json").read_bytes()), sort_keys=True)
     facts |= {
         VARIABLE: selected_backend().value,
         "VLLM_PP_LAYER_PARTITION": envs.VLLM_PP_LAYER_PARTITION,
         "config.json": hashlib.sha256(saved.encode()).hexdigest()[:12],
-        "the weights": fingerprint(folder),
+        "the weights": checkpoint.fingerprint(),
     }
-    if speculation := config.speculative_config:
-        facts["--speculative-config"] += (
-            f"{speculation.prompt_lookup_min, speculation.prompt_lookup_max}"
-        )
+    if spec_config := vllm_config.speculative_config:  # Its repr leaves out the n-gram lengths.
+        lengths = (spec_config.prompt_lookup_min, spec_config.prompt_lookup_max)
+        facts["--speculative-config"] = f"{spec_config!r}{lengths}"
     first, *others = ranks.gather(facts)
-    for rank, own in enumerate(others, 1):
-        if found := [
-            f"{x} ({own.get(x)} against {first[x]})" for x in first if own.get(x) != first[x]
-        ]:
+    for rank, other in enumerate(others, 1):
+        differing = [name for name in first if other.get(name) != first[name]]
+        if found := [f"{name} ({other.get(name)} against {first[name]})" for name in differing]:
             raise ValueError(
                 f"Rank {rank} differs from rank 0 in {', '.join(found)}. Give every node the same "
                 "install, checkpoint and flags."
             )
-
-
-def fingerprint(folder: Path) -> str:
-    """Of the start, middle and end of every tensor. All of a large model would take minutes."""
-    digest = hashlib.sha256()
-    for path in sorted(folder.glob(WEIGHTS)):
-        with path.open("rb") as file:
-            header = file.read(int.from_bytes(file.read(8), "little"))
-            digest.update(header)
-            base = file.tell()
-            for tensor in json.loads(header).values():
-                start, stop = tensor.get("data_offsets", (0, 0))
-                for offset in (start, (start + stop) // 2, max(start, stop - _SAMPLE_BYTES)):
-                    file.seek(base + offset)
-                    digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:12]

@@ -1,55 +1,49 @@
-"""Where a model's stack of layers can be cut into stages, and where it best is."""
+"""Finds where a model's layers can be cut into pipeline stages, and chooses the best places."""
 
 import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
-from metal_plugin.models.seam import intercept
+from metal_plugin.interception import Interceptor, ModuleCall, watching
 
 
-def intercept_layer(layer: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """As `intercept`, with the input as a positional argument even if the model names it."""
+def with_positional_input(interceptor: Interceptor) -> Interceptor:
+    """Give a layer's interceptor the input as its first argument, even if the model names it."""
 
-    def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *(args or [kwargs.pop(next(iter(kwargs)))]), **kwargs)
+    def call(original: ModuleCall, *args: object, **kwargs: object) -> object:
+        return interceptor(original, *(args or [kwargs.pop(next(iter(kwargs)))]), **kwargs)
 
-    intercept(layer, call)
+    return call
 
 
 def possible_cuts(module: nn.Module) -> dict[int, mx.Dtype]:
-    """The layers that can start a stage, with the type of their input. Nothing is evaluated.
+    """Return the layers that can start a stage, with the type of their input.
 
-    Only that input may cross the cut. Each layer is given a mark in place of it, and the graph
-    shows which marks the next one's depends on: shared keys, say, carry a mark further.
+    Only that input may cross a cut. To find what else does, each layer is given a marked array in
+    place of its input, and the graph shows on which marks each later input depends. Keys that are
+    shared between layers, for example, carry a mark past the next layer. Nothing is evaluated.
     """
     layers = list(module.layers)
     marks = {f"mark{index}": mx.array(0) for index in range(len(layers))}
     inputs: list[tuple[int, mx.array]] = []
 
     def marked(
-        index: int, layer: Callable[..., Any], x: mx.array, *args: Any, **kwargs: Any
-    ) -> Any:
+        index: int, original: ModuleCall, x: mx.array, *args: object, **kwargs: object
+    ) -> object:
         inputs.append((index, x))
-        blank = mx.broadcast_to(marks[f"mark{index}"].astype(x.dtype), x.shape)
-        return layer(blank, *args, **kwargs)
+        mark = mx.broadcast_to(marks[f"mark{index}"].astype(x.dtype), x.shape)
+        return original(mark, *args, **kwargs)
 
-    originals = [(type(layer), dict(vars(layer))) for layer in layers]
-    for index, layer in enumerate(layers):
-        intercept_layer(layer, partial(marked, index))
-    try:
+    with watching(
+        (layer, with_positional_input(partial(marked, index))) for index, layer in enumerate(layers)
+    ):
         logits = module(mx.array([[1, 2, 3]]), cache=make_prompt_cache(module))
-    finally:
-        # The wrappers go too, or they would keep the graph, and through it every weight.
-        for layer, (kind, attributes) in zip(layers, originals, strict=True):
-            object.__setattr__(layer, "__class__", kind)
-            object.__setattr__(layer, "__dict__", attributes)
     if [index for index, _ in inputs] != list(range(len(layers))):
         return {}
     cuts = {index: x.dtype for index, x in inputs[1:] if x.shape == inputs[0][1].shape}
@@ -61,12 +55,14 @@ def possible_cuts(module: nn.Module) -> dict[int, mx.Dtype]:
     return cuts
 
 
-def balanced(sizes: Sequence[int], memories: Sequence[int], cuts: Sequence[int]) -> list[int]:
-    """The cuts that best give each stage layers in proportion to its memory."""
-    before, chosen, left = [0, *accumulate(sizes)], [], sorted(cuts)
-    for stage, memory in enumerate(accumulate(memories[:-1]), 2):
-        room = left[: len(left) - (len(memories) - stage)]
-        misses = [abs(before[cut] / before[-1] - memory / sum(memories)) for cut in room]
-        chosen.append(room[misses.index(min(misses))])
-        left = left[left.index(chosen[-1]) + 1 :]
+def balanced_cuts(sizes: Sequence[int], memories: Sequence[int], cuts: Sequence[int]) -> list[int]:
+    """Choose the `cuts` that best give each stage layers of `sizes` in proportion to its memory."""
+    size_before, chosen, remaining = [0, *accumulate(sizes)], [], sorted(cuts)
+    for num_stages, memory in enumerate(accumulate(memories[:-1]), 2):
+        # Enough cuts must be left for the stages that follow.
+        candidates = remaining[: len(remaining) - (len(memories) - num_stages)]
+        wanted = memory / sum(memories)
+        misses = [abs(size_before[cut] / size_before[-1] - wanted) for cut in candidates]
+        chosen.append(candidates[misses.index(min(misses))])
+        remaining = remaining[remaining.index(chosen[-1]) + 1 :]
     return chosen

@@ -8,21 +8,29 @@ import subprocess
 from collections.abc import Callable, Sequence
 from ipaddress import ip_interface
 from tempfile import NamedTemporaryFile
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import psutil
 
 from metal_plugin.log import logger
 
-Cables = dict[str, str]  # by the subnet of a Thunderbolt port, its RDMA device
+Cables = dict[str, str]  # The RDMA device of each Thunderbolt port, by the port's subnet.
 
 
-def connect(rank: int, address: str, gather: Callable[[Any], list[Any]]) -> Any:
+class _Offer(NamedTuple):
+    """How the other ranks can reach one rank."""
+
+    host: str
+    endpoint: str
+    cables: Cables
+
+
+def connect(rank: int, address: str, gather: Callable[[Any], list[Any]]) -> mx.distributed.Group:
+    """Form the group. `gather` returns every rank's value of its argument."""
     with socket.create_server((address, 0)) as probe:
         endpoint = f"{address}:{probe.getsockname()[1]}"
-        hosts, endpoints, cables = zip(*gather((address, endpoint, _cables())), strict=True)
+        hosts, endpoints, cables = zip(*gather(_Offer(address, endpoint, _cables())), strict=True)
     devices = rdma_devices(cables) if len(set(hosts)) == len(hosts) else None
     backend = "jaccl" if devices else "ring"
     with NamedTemporaryFile("w") as file:
@@ -30,21 +38,30 @@ def connect(rank: int, address: str, gather: Callable[[Any], list[Any]]) -> Any:
         file.flush()
         settings = {"MLX_IBV_DEVICES" if devices else "MLX_HOSTFILE": file.name}
         settings |= {"MLX_RANK": str(rank), "MLX_JACCL_COORDINATOR": endpoints[0]}
-        gather(None)  # Every port is free again.
-        with mock.patch.dict(os.environ, settings):
+        gather(None)  # Wait until every rank has closed the socket that reserved its port.
+        before = os.environ.copy()
+        os.environ.update(settings)  # MLX takes these only from the environment.
+        try:
             group = mx.distributed.init(strict=True, backend=backend)
+        finally:
+            for name in settings:
+                del os.environ[name]
+            os.environ.update({name: before[name] for name in settings.keys() & before})
     logger.info("Rank %d of %d joined MLX's %s group, at %s", rank, len(hosts), backend, endpoint)
     return group
 
 
 def rdma_devices(cables: Sequence[Cables]) -> list[list[str | None]] | None:
-    """[i][j] is rank i's device for rank j. The two ends of a cable share a subnet."""
+    """Return the matrix whose [i][j] is rank i's device for rank j, or None if a cable is missing.
+
+    The two ends of a cable are recognized by their common subnet.
+    """
     matrix = [
         [
-            None if i == j else own.get(min(own.keys() & other, default=""))
+            None if i == j else mine.get(min(mine.keys() & other, default=""))
             for j, other in enumerate(cables)
         ]
-        for i, own in enumerate(cables)
+        for i, mine in enumerate(cables)
     ]
     return matrix if all(row.count(None) == 1 for row in matrix) else None
 

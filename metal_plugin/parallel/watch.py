@@ -1,4 +1,4 @@
-"""Ranks on several machines meet, and then watch each other: vLLM watches only its own."""
+"""Ranks on several machines meet, and then watch each other. vLLM watches only local workers."""
 
 import os
 import socket
@@ -16,11 +16,13 @@ from vllm.distributed.utils import create_tcp_store
 from metal_plugin.log import logger
 
 SILENT_SECONDS = 25
-PATIENCE = timedelta(days=1)  # with a rank that is alive, and may be downloading
+# A rank that is alive is waited for this long, since it may be downloading the model.
+PATIENCE = timedelta(days=1)
 _JOIN_SECONDS = 300
 
 
 def meet(config: ParallelConfig, host: str, names: Sequence[str], rank: int) -> dist.Store:
+    """Wait until all the ranks in `names` have joined a store on `host`, then watch them."""
     seconds, port = config.distributed_timeout_seconds or _JOIN_SECONDS, config.master_port
     try:
         listener = None if rank else socket.create_server((host, port))
@@ -52,7 +54,7 @@ def meet(config: ParallelConfig, host: str, names: Sequence[str], rank: int) -> 
 
 
 def end_rank(reason: str) -> NoReturn:
-    """At once: the main thread may be in a collective that will never return."""
+    """Exit at once, since the main thread may be in a collective that will never return."""
     logger.error("%s Ending this rank, and so the server.", reason)
     os._exit(1)
 
@@ -68,8 +70,8 @@ def _watch(store: dist.Store, names: Sequence[str], rank: int) -> None:
                 time.sleep(1)
         end_rank(f"Lost {names[0]}: it has stopped.")
 
-    # Apart, since a cut link blocks the store. It counts turns and not the clock, so that
-    # a pause of this process is not held against the others.
+    # This has a thread of its own, since a cut link blocks calls to the store. It counts its own
+    # turns and not the clock, so that a pause of this process is not held against the others.
     def judge() -> None:
         seen, silent = beats[:], [0] * len(names)
         while max(silent) < SILENT_SECONDS:

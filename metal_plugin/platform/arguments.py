@@ -1,26 +1,19 @@
-"""vLLM's arguments, before it fills in its defaults and so hides which ones the user gave."""
-
-import inspect
+"""Reads vLLM's arguments before it fills in defaults, and so hides which ones the user gave."""
 
 from vllm.engine.arg_utils import EngineArgs
 
 from metal_plugin.options import GIVEN
+from metal_plugin.parallel.config import read_parallel_arguments
 from metal_plugin.platform.gguf import refuse_gguf
 from metal_plugin.platform.ignored_flags import warn_of_ignored_flags
-from metal_plugin.platform.parallel import read_parallel_arguments
+
+# The memory plan chooses each of these, unless the user has.
+_PLANNED = ("max_num_seqs", "max_num_batched_tokens", "max_num_scheduled_tokens")
 
 
-def read_arguments() -> None:
-    """For `pre_register_and_update`: the one hook that is early enough is not told them."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not EngineArgs.create_engine_config.__code__:
-        frame = frame.f_back
-    if frame is None:
-        return
-    arguments = frame.f_locals["self"]
+def read_arguments(arguments: EngineArgs) -> None:
     refuse_gguf(str(arguments.model))
     read_parallel_arguments(arguments)
     warn_of_ignored_flags(arguments)
-    names = ("max_num_seqs", "max_num_batched_tokens", "max_num_scheduled_tokens")
-    given = [name for name in names if getattr(arguments, name) is not None]
+    given = [name for name in _PLANNED if getattr(arguments, name) is not None]
     arguments.additional_config = {GIVEN: given} | arguments.additional_config

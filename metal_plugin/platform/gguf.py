@@ -1,4 +1,4 @@
-"""Refuses GGUF by name. It has no `config.json`, so vLLM would fail before asking our parser."""
+"""Refuses GGUF by name. With no `config.json`, vLLM would fail before it asked our parser."""
 
 import re
 from pathlib import Path

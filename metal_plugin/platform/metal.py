@@ -2,14 +2,21 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import psutil
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from metal_plugin import upstream
+
 if TYPE_CHECKING:
+    from argparse import ArgumentParser
+
     import torch
     from vllm.config import VllmConfig
+    from vllm.inputs import EngineInput
+    from vllm.pooling_params import PoolingParams
+    from vllm.sampling_params import SamplingParams
 
 _IS_MAC = sys.platform == "darwin"
 
@@ -19,14 +26,15 @@ class MetalPlatform(Platform):
     # vLLM passes both to torch. Whatever it makes with torch lives on the CPU.
     device_name = "cpu"
     device_type = "cpu"
-    _vocabulary = sys.maxsize  # of the latest model to be configured in this process
 
     @classmethod
-    def pre_register_and_update(cls, parser: Any = None) -> None:
-        from metal_plugin.platform.arguments import read_arguments
+    def pre_register_and_update(cls, parser: "ArgumentParser | None" = None) -> None:
+        """vLLM calls this with its parser, and again without as it starts to build the config."""
+        if parser is None:
+            from metal_plugin.platform.arguments import read_arguments
 
-        read_arguments()
-        if parser is not None:
+            read_arguments(upstream.engine_args())
+        else:
             from metal_plugin.platform.serving import configure_parser
 
             configure_parser(parser)
@@ -35,32 +43,13 @@ class MetalPlatform(Platform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        from metal_plugin.platform.checks import check_install, check_model
+        from metal_plugin.platform.install import check_install
 
         check_install()
         if vllm_config.model_config is not None:
-            from metal_plugin.platform.eos import add_eos_ids
-            from metal_plugin.platform.flags import refuse_unsupported_flags
-            from metal_plugin.platform.lora import configure_lora
-            from metal_plugin.platform.parallel import configure_parallel
-            from metal_plugin.platform.pooling import configure_pooling
-            from metal_plugin.platform.speculation import check_speculation
-            from metal_plugin.platform.speech import configure_speech
-            from metal_plugin.platform.vision import configure_images
+            from metal_plugin.platform.config import check_and_update_model_config
 
-            configure_speech(vllm_config)
-            refuse_unsupported_flags(vllm_config)
-            configure_pooling(vllm_config)
-            check_model(vllm_config)
-            check_speculation(vllm_config)
-            configure_images(vllm_config)
-            configure_parallel(vllm_config)
-            configure_lora(vllm_config)
-            cls._vocabulary = vllm_config.model_config.get_vocab_size()
-            add_eos_ids(vllm_config.model_config)
-            # Unless the user chose a length, fit it to the pool instead of failing to start.
-            if vllm_config.model_config.original_max_model_len is None:
-                vllm_config.model_config.original_max_model_len = -1
+            check_and_update_model_config(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "metal_plugin.worker.worker.MetalWorker"
         vllm_config.compilation_config.mode = CompilationMode.NONE
@@ -77,17 +66,19 @@ class MetalPlatform(Platform):
         )
 
     @classmethod
-    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from metal_plugin.platform.lora import require_adapter
-        from metal_plugin.platform.requests import refuse_unsupported_request
-        from metal_plugin.platform.speech import decoder_input
+    def validate_request(
+        cls, processed_inputs: "EngineInput", params: "SamplingParams | PoolingParams"
+    ) -> None:
+        from metal_plugin.platform.requests import validate_request
 
-        refuse_unsupported_request(decoder_input(processed_inputs), params, cls._vocabulary)
-        require_adapter()
+        validate_request(processed_inputs, params, upstream.request_origin())
 
     @property
     def supported_dtypes(self) -> list["torch.dtype"]:
-        """`--dtype auto` gives a float32 checkpoint the first. On a CPU, 16 bits are far slower."""
+        """Under `--dtype auto`, a float32 checkpoint gets the first of these.
+
+        That is a 16-bit type on a Mac, and float32 on a CPU, where 16 bits are far slower.
+        """
         return sorted(super().supported_dtypes, key=lambda t: (t.itemsize == 4) == _IS_MAC)
 
     @classmethod
@@ -111,12 +102,12 @@ class MetalPlatform(Platform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """None of vLLM's compiled kernels is used."""
+        """Do nothing, since none of vLLM's compiled kernels is used."""
 
     @classmethod
     def set_device(cls, device: "torch.device") -> None:
-        """There is one device."""
+        """Do nothing, since there is only one device."""
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
-        """Sampling keeps no random state on the device."""
+        """Do nothing, since sampling keeps no random state on the device."""

@@ -1,4 +1,4 @@
-"""Habits of vLLM's processes that do not suit a Mac that serves for days."""
+"""Adjusts the logging, signals and exit of vLLM's processes, for a Mac that serves for days."""
 
 import functools
 import logging
@@ -8,7 +8,8 @@ import signal
 import threading
 import time
 
-# What vLLM says about devices and compilers that are not in use. Our plan gives the cache's size.
+# These messages of each logger are dropped. They are about devices and compilers that are not in
+# use, or about the cache's size, which the plan's own line gives.
 _NOISE = {
     "vllm.config.kernel": "Final IR op priority",
     "vllm.config.vllm": "Inductor compilation was disabled",
@@ -26,7 +27,7 @@ def prepare_process() -> None:
     for name in ("vllm.v1.metrics.loggers", "vllm.v1.core.kv_cache_planning"):
         logging.getLogger(name).addFilter(_without_device)
     for name, text in _NOISE.items():
-        logging.getLogger(name).addFilter(lambda record, text=text: text not in str(record.msg))  # type: ignore[misc]
+        logging.getLogger(name).addFilter(functools.partial(_lacks, text))
     if multiprocessing.current_process().name.startswith(("EngineCore", "VllmWorker")):
         threading.Thread(target=_exit_with_parent, name="parent watch", daemon=True).start()
 
@@ -42,15 +43,19 @@ def interrupt_start_up() -> None:
         signal.signal(signal.SIGINT, lambda number, frame: os._exit(128 + number))
 
 
+def _lacks(text: str, record: logging.LogRecord) -> bool:
+    return text not in str(record.msg)
+
+
 def _without_device(record: logging.LogRecord) -> bool:
-    """vLLM names the cache after torch's device, which is not where ours is."""
+    """Take "CPU" out of a message. vLLM names the cache after torch's device, and ours is MLX's."""
     record.msg, record.args = record.getMessage().replace(" CPU", ""), ()
     return True
 
 
 def _exit_with_parent() -> None:
-    """If the API server is killed, vLLM's engine would live on and keep its memory wired."""
-    while (parent := multiprocessing.parent_process()) is None:  # until the spawn is complete
+    """End with the parent process. After a kill, the engine would live on with its memory wired."""
+    while (parent := multiprocessing.parent_process()) is None:  # The spawn is not complete yet.
         time.sleep(0.1)
     parent.join()
     os._exit(1)

@@ -20,29 +20,33 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from metal_plugin.backend import VARIABLE
 from metal_plugin.log import logger
-from metal_plugin.platform import checks
+from metal_plugin.models.configs import Config
+from metal_plugin.models.families.registry import CONFIG_FORMATS, DRAFT_ARCHITECTURES
+from metal_plugin.platform.install import check_install
 
 _FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-# What vLLM renames a checkpoint to when it takes it for a draft head
-_DRAFT_ARCHITECTURES = ("Qwen3_5MTP", "Qwen3_5MoeMTP", "Gemma4MTPModel")
 
 
 class TextModel(torch.nn.Module, SupportsLoRA, SupportsPP):
     """What vLLM's registry takes for a text generator. It is inspected, and never built."""
 
-    def __init__(self, vllm_config: Any, prefix: str = "") -> None:
+    def __init__(self, vllm_config: object, prefix: str = "") -> None:
         raise TypeError("metal-plugin runs mlx-lm's models, not torch modules")
 
-    def embed_input_ids(self, input_ids: Any) -> None: ...
+    def embed_input_ids(self, input_ids: object) -> None: ...
 
-    def make_empty_intermediate_tensors(self, *shape: Any) -> None: ...
+    def make_empty_intermediate_tensors(self, *shape: object) -> None: ...
 
-    def forward(self, input_ids: Any, positions: Any, *, intermediate_tensors: Any) -> None: ...
+    def forward(
+        self, input_ids: object, positions: object, *, intermediate_tensors: object
+    ) -> None: ...
 
-    def compute_logits(self, hidden_states: Any) -> None: ...
+    def compute_logits(self, hidden_states: object) -> None: ...
 
 
 class ConfigParser(vllm_configs.HFConfigParser):
+    """Also accepts the configs that only mlx-lm knows, and registers a class for each model."""
+
     def parse(
         self,
         model: str | Path,
@@ -50,7 +54,7 @@ class ConfigParser(vllm_configs.HFConfigParser):
         revision: str | None = None,
         code_revision: str | None = None,
         **kwargs: Any,
-    ) -> tuple[dict[str, Any], PreTrainedConfig]:
+    ) -> tuple[Config, PreTrainedConfig]:
         saved, _ = PreTrainedConfig.get_config_dict(
             model, revision=revision, token=kwargs.get("token"), local_files_only=HF_HUB_OFFLINE
         )
@@ -80,7 +84,7 @@ class ConfigParser(vllm_configs.HFConfigParser):
                 error,
             )
             config = _plain_config(saved)
-        config.checkpoint = saved
+        config.checkpoint = saved  # `saved_config` reads this, in every process.
 
         # Quantized weights are the worker's business. vLLM would look for CUDA kernels.
         for section in (config, config.get_text_config()):
@@ -89,24 +93,16 @@ class ConfigParser(vllm_configs.HFConfigParser):
         if "quantization" in saved or declared is None:
             config.dtype = _stored_dtype(str(model), revision) or declared or torch.bfloat16
 
-        checks.check_install()  # These import MLX.
-        from metal_plugin.platform.pooling import register_poolers
-        from metal_plugin.platform.speech import with_speech
-        from metal_plugin.platform.vision import with_images
-
-        config.architectures = config.architectures or ["MLXForCausalLM"]
-        for architecture in (*config.architectures, *_DRAFT_ARCHITECTURES):
-            match = try_match_architecture_defaults(architecture)
-            if match is None or match[1][0] == "generate":
-                # A class, unlike vLLM's lazy entries, needs no subprocess to inspect it.
-                stub = with_images(TextModel, architecture, saved, str(model), revision)
-                ModelRegistry.register_model(architecture, with_speech(stub, architecture, saved))
-        register_poolers(TextModel, config, kwargs.get("hf_overrides"))
+        check_install()  # The features import MLX.
+        overrides = kwargs.get("hf_overrides")
+        _register_models(
+            str(model), revision, config, overrides if isinstance(overrides, dict) else {}
+        )
 
         visible = {key: saved[key] for key in saved if key != "quantization_config"}
         if modelopt := get_hf_file_to_dict("hf_quant_config.json", model, revision):
             saved.setdefault("quantization_config", {"quant_method": "modelopt"} | modelopt)
-            visible["quantization_config"] = {}  # or vLLM reads that file too
+            visible["quantization_config"] = {}  # Without this key, vLLM would read that file too.
         return visible, config
 
 
@@ -116,17 +112,38 @@ def register_config_parser() -> None:
             f"vLLM chose {type(current_platform).__name__} over metal-plugin. Unset "
             f"VLLM_TARGET_DEVICE, or set {VARIABLE}=off if that is what you want."
         )
-    # Under the default's name, since `vllm.LLM` has no hook to choose another by.
-    # vLLM warns of the replacement, which is of no use to a user.
+    # Ours replaces the default parser, since `vllm.LLM` has no hook by which to choose another.
+    # vLLM's warning about the replacement is of no use to a user.
     log = logging.getLogger(vllm_configs.__name__)
     was_disabled, log.disabled = log.disabled, True
-    for name in ("hf", "mistral"):  # Mistral's releases hold both layouts.
+    for name in CONFIG_FORMATS:
         vllm_configs.register_config_parser(name)(ConfigParser)
     log.disabled = was_disabled
 
 
-def _plain_config(saved: dict[str, Any]) -> PreTrainedConfig:
-    """Only what the front end reads: lengths, sizes, token ids and the model's names."""
+def _register_models(
+    model: str, revision: str | None, config: PreTrainedConfig, overrides: Config
+) -> None:
+    """Register the checkpoint's architectures as text generators, and let the features amend that.
+
+    vLLM inspects a registered class as it builds a ModelConfig, which follows each parse at once.
+    """
+    from metal_plugin.features import feature_classes
+    from metal_plugin.features.interface import ParsedConfig
+
+    config.architectures = config.architectures or ["MLXForCausalLM"]
+    for architecture in (*config.architectures, *DRAFT_ARCHITECTURES):
+        match = try_match_architecture_defaults(architecture)
+        if match is None or match[1][0] == "generate":
+            # vLLM needs a subprocess to inspect one of its lazy entries, but not a class.
+            ModelRegistry.register_model(architecture, TextModel)
+    parsed = ParsedConfig(model, revision, config.checkpoint, config, overrides)
+    for feature in feature_classes():
+        feature.register_models(parsed, TextModel)
+
+
+def _plain_config(saved: Config) -> PreTrainedConfig:
+    """Return a config with only what the front end reads: lengths, sizes, token ids and names."""
     config = PreTrainedConfig()
     for key, value in (saved | (saved.get("text_config") or {})).items():
         if (isinstance(value, int | str) and key != "torch_dtype") or key.endswith("_token_id"):
@@ -140,7 +157,10 @@ def _plain_config(saved: dict[str, Any]) -> PreTrainedConfig:
 
 
 def _stored_dtype(model: str, revision: str | None) -> torch.dtype | None:
-    """MLX's converter can change the float type and leave `config.json` naming the old one."""
+    """Return the float type of most of the weights.
+
+    MLX's converter can change that type, and leave `config.json` naming the old one.
+    """
     sizes: Counter[str] = Counter()
     try:
         tensors = vllm_configs.get_safetensors_params_metadata(model, revision=revision)

@@ -1,12 +1,14 @@
 """Refuses, with HTTP 400, what a request asks for and the worker would not do."""
 
 from itertools import compress, repeat
-from typing import Any
 
 from vllm.exceptions import VLLMValidationError
+from vllm.inputs import EngineInput, SingletonInput, split_enc_dec_input
+from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 
-from metal_plugin.platform.pooling import refuse_unsupported_pooling
+from metal_plugin.features import enabled_features
+from metal_plugin.upstream import RequestOrigin
 
 # The worker applies these.
 SAMPLED = {
@@ -50,19 +52,31 @@ REFUSED = [
 ]
 
 
-def refuse_unsupported_request(inputs: Any, params: Any, vocabulary: int) -> None:
-    if inputs["type"] not in ("token", "embeds", "multimodal"):
+def validate_request(
+    inputs: EngineInput, params: SamplingParams | PoolingParams, origin: RequestOrigin
+) -> None:
+    _check_prompt(split_enc_dec_input(inputs)[1], origin.vllm_config.model_config.get_vocab_size())
+    if isinstance(params, SamplingParams):
+        _check_sampling_params(params)
+    for feature in enabled_features(origin.vllm_config):
+        feature.validate_request(inputs, params, origin)
+
+
+def _check_prompt(prompt: SingletonInput, vocab_size: int) -> None:
+    if prompt["type"] not in ("token", "embeds", "multimodal"):
         raise VLLMValidationError("metal-plugin takes only text, token and embedding prompts.")
     # vLLM lets through any id that the tokenizer knows, and MLX reads any index without a check.
-    tokens = compress(inputs.get("prompt_token_ids") or (), inputs.get("is_token_ids") or repeat(1))
-    if (token := max(tokens, default=0)) >= vocabulary:
+    is_token = prompt.get("is_token_ids") or repeat(1)
+    token_id = max(compress(prompt.get("prompt_token_ids") or (), is_token), default=0)
+    if token_id >= vocab_size:
         raise VLLMValidationError(
-            f"Token id {token} is out of the model's vocabulary of {vocabulary}. Remove that "
+            f"Token id {token_id} is out of the model's vocabulary of {vocab_size}. Remove that "
             "special token from the prompt.",
             parameter="prompt",
         )
-    if not isinstance(params, SamplingParams):
-        return refuse_unsupported_pooling(params)
+
+
+def _check_sampling_params(params: SamplingParams) -> None:
     for name in REFUSED:
         if getattr(params, name):
             raise VLLMValidationError(

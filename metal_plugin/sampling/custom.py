@@ -64,7 +64,7 @@ class CustomProcessors:
         self._free_indices = list(range(max_num_reqs))
         self._req_id_to_index: dict[str, int] = {}
         # The ids of the requests to which at least one processor applies.
-        self.wanted_by: set[str] = set()
+        self.active_req_ids: set[str] = set()
 
     def add_request(
         self, req_id: str, params: SamplingParams, token_ids: list[int], prompt_len: int
@@ -80,13 +80,13 @@ class CustomProcessors:
         self._append_new_tokens(req_idx, token_ids)
         for processor in self._processors:
             if processor.add_request(req_idx, params):
-                self.wanted_by.add(req_id)
+                self.active_req_ids.add(req_id)
             processor.apply_staged_writes()
 
     def remove_request(self, req_id: str) -> None:
         if req_id in self._req_id_to_index:
             self._free_indices.append(self._req_id_to_index.pop(req_id))
-            self.wanted_by.discard(req_id)
+            self.active_req_ids.discard(req_id)
 
     def apply(self, logits: mx.array, requests: Sequence[tuple[str, list[int]]]) -> mx.array:
         """Return the [rows, vocab_size] logits, in float32, after every processor has run.

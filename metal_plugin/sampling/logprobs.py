@@ -108,12 +108,12 @@ class PromptLogprobs:
                 values = _to_logprobs(values, logits) if self._normalize else values
                 self._named_chunks.append(np.array(mx.where(token_ids < 0, -mx.inf, values)))
 
-    def top(self) -> LogprobsTensors | None:
+    def top_logprobs(self) -> LogprobsTensors | None:
         """Return the scores that `prompt_logprobs` asked for, or None if there are none."""
         fields = zip(*self._top_chunks, strict=True)
         tensors = [torch.from_numpy(np.concatenate(chunks)) for chunks in fields]
         return LogprobsTensors(*tensors) if tensors else None
 
-    def named(self) -> torch.Tensor | None:
+    def token_id_logprobs(self) -> torch.Tensor | None:
         """Return the scores of `prompt_logprob_token_ids`, or None if there are none."""
         return torch.from_numpy(np.concatenate(self._named_chunks)) if self._named_chunks else None

@@ -15,10 +15,10 @@ from vllm.sampling_params import SamplingParams
 class LogitsProcessor:
     """Changes the logits of one request, and keeps whatever history it needs for that."""
 
-    def apply(self, logits: mx.array, num_output: int) -> mx.array:
+    def apply(self, logits: mx.array, output_len: int) -> mx.array:
         """Return the processed form of one row of float32 logits, of shape [vocab_size].
 
-        `num_output` is the number of output tokens that precede the one about to be sampled.
+        `output_len` is the number of output tokens that precede the one about to be sampled.
         """
         raise NotImplementedError
 
@@ -42,7 +42,7 @@ class LogitBias(LogitsProcessor):
             bias[token_id] += value
         self._bias = mx.array(bias)
 
-    def apply(self, logits: mx.array, num_output: int) -> mx.array:
+    def apply(self, logits: mx.array, output_len: int) -> mx.array:
         return logits + self._bias
 
 
@@ -54,8 +54,8 @@ class MinTokens(LogitsProcessor):
         self._has_grammar = params.structured_outputs is not None
         self._is_stop = token_mask(list(params.all_stop_token_ids), vocab_size)
 
-    def apply(self, logits: mx.array, num_output: int) -> mx.array:
-        if num_output >= self._min_tokens:
+    def apply(self, logits: mx.array, output_len: int) -> mx.array:
+        if output_len >= self._min_tokens:
             return logits
         masked = mx.where(self._is_stop, -mx.inf, logits)
         # A completed grammar allows only stop tokens, and masking those would leave no token.
@@ -84,7 +84,7 @@ class Penalties(LogitsProcessor):
         self._prompt_mask = mx.array(prompt_mask)
         self._output_counts = mx.array(_bin_counts(output_token_ids, vocab_size).astype(np.float32))
 
-    def apply(self, logits: mx.array, num_output: int) -> mx.array:
+    def apply(self, logits: mx.array, output_len: int) -> mx.array:
         return _apply_penalties(logits, self._prompt_mask, self._output_counts, *self._penalties)
 
     def observe(self, token: mx.array) -> None:
@@ -140,7 +140,7 @@ class BadWords(LogitsProcessor):
         self._prefixes = SuffixMatcher([word[:-1] for word in bad_words], output_token_ids)
         self._last_ids = mx.array([word[-1] for word in bad_words])
 
-    def apply(self, logits: mx.array, num_output: int) -> mx.array:
+    def apply(self, logits: mx.array, output_len: int) -> mx.array:
         return logits.at[self._last_ids].add(mx.where(self._prefixes.matches(), -mx.inf, 0.0))
 
     def observe(self, token: mx.array) -> None:

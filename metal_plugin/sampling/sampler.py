@@ -75,13 +75,13 @@ class Sampler:
         self.custom = CustomProcessors(config)
 
     def add_request(
-        self, request_id: str, params: SamplingParams, tokens: list[int], prompt_len: int
+        self, req_id: str, params: SamplingParams, tokens: list[int], prompt_len: int
     ) -> SamplingState:
         """Return the state of a new request, or of one that resumes after a preemption.
 
         `tokens` holds the prompt and any output so far. The state keeps that list and not a copy.
         """
-        self.custom.add_request(request_id, params, tokens, prompt_len)
+        self.custom.add_request(req_id, params, tokens, prompt_len)
         prompt_logprobs = None
         wants_prompt_logprobs = (
             params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
@@ -93,7 +93,7 @@ class Sampler:
         if (budget := params.thinking_token_budget) is not None:
             final_processors.append(ThinkingBudget(budget, self._reasoning_config, tokens))
         return SamplingState(
-            req_id=request_id,
+            req_id=req_id,
             params=params,
             token_ids=tokens,
             prompt_len=prompt_len,
@@ -103,15 +103,15 @@ class Sampler:
             prompt_logprobs=prompt_logprobs,
         )
 
-    def remove_request(self, request_id: str) -> None:
-        self.custom.remove_request(request_id)
+    def remove_request(self, req_id: str) -> None:
+        self.custom.remove_request(req_id)
 
     def needs_history(self, rows: Sequence[SamplingState]) -> bool:
         """Return whether `sample` will read these requests' `token_ids` for a custom processor.
 
         If so, the caller must first append every token that is still on the device.
         """
-        req_ids = self.custom.wanted_by
+        req_ids = self.custom.active_req_ids
         return bool(req_ids) and any(state.req_id in req_ids for state in rows)
 
     def sample(

@@ -29,7 +29,7 @@ class ThinkingBudget(LogitsProcessor):
         # The number of tokens since the start marker, or -1 while the model is not reasoning.
         self._num_spent = mx.array(len(token_ids) - start_index - len(start) if is_thinking else -1)
 
-    def apply(self, logits: mx.array, num_output: int) -> mx.array:
+    def apply(self, logits: mx.array, output_len: int) -> mx.array:
         num_forced = (self._forced_prefixes.matches() * mx.arange(self._forced_ids.size)).max()
         is_next = mx.arange(logits.size) == self._forced_ids[num_forced]
         return mx.where(is_next & (self._num_spent >= self._budget), _FORCED_LOGIT, logits)

@@ -1,1 +1,1 @@
-"""The worker that vLLM drives, and its step."""
+"""The worker that vLLM's executor drives, and the model runner that takes its steps."""

@@ -1,6 +1,7 @@
-"""Settles which backend serves: on Metal, only shaders that have just been checked."""
+"""Decides which backend serves. The shaders do only if they have just passed their check."""
 
 from collections.abc import Sequence
+from importlib.metadata import version
 
 import mlx.core as mx
 
@@ -13,7 +14,7 @@ from metal_plugin.log import logger
 def checked_backend(
     backend: Backend, layers: Sequence[Layer], pages: Sequence[tuple[int, int]]
 ) -> Backend:
-    """`backend`, or the portable one if the shaders that these layers need do not work.
+    """Return `backend`, or the portable one if the shaders that these layers need do not work.
 
     `pages` has each layer's block size and page bytes, for which the shaders are compiled.
     """
@@ -26,14 +27,14 @@ def checked_backend(
             else:
                 check_states(backend, layer.layout, page_bytes)
     except (RuntimeError, ValueError) as error:
-        if backend is Backend.EMULATED:  # which exists only to run the shaders
+        if backend is Backend.EMULATED:  # Its only purpose is to run the shaders.
             raise
         logger.error(
             "THE METAL SHADERS FAILED THEIR START-UP CHECK. Falling back to the portable backend: "
             "answers stay right, but long contexts are slower. Please report this, on %s with "
             "MLX %s: %s",
             mx.device_info()["device_name"],
-            mx.__version__,
+            version("mlx"),
             error,
         )
         return Backend.PORTABLE

@@ -1,15 +1,17 @@
-"""vLLM's multiprocess executor, for workers that settle some of the scheduler's settings."""
+"""vLLM's multiprocess executor, extended to carry the workers' plan back to the scheduler."""
 
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
+PlannedSettings = dict[tuple[str, str], object]  # By the section of VllmConfig and the field.
+
 _GRACE_SECONDS = 3
-# What depends on the model's layers or on the memory plan. A lone worker shares the config.
+# A worker sets these from the model's layers or from the memory plan. A lone worker shares the
+# scheduler's config, but a worker in a process of its own has a copy.
 _PLANNED = {
     "scheduler_config": ("max_num_seqs", "max_num_batched_tokens", "max_num_scheduled_tokens"),
     "cache_config": (
@@ -19,9 +21,12 @@ _PLANNED = {
 }
 
 
-def planned_settings(config: VllmConfig) -> dict[tuple[str, str], Any]:
-    names = [(section, name) for section, own in _PLANNED.items() for name in own]
-    return {(section, name): getattr(getattr(config, section), name) for section, name in names}
+def planned_settings(vllm_config: VllmConfig) -> PlannedSettings:
+    return {
+        (section, name): getattr(getattr(vllm_config, section), name)
+        for section, names in _PLANNED.items()
+        for name in names
+    }
 
 
 class PlannedExecutor(MultiprocExecutor):
@@ -34,7 +39,7 @@ class PlannedExecutor(MultiprocExecutor):
     def register_failure_callback(self, callback: Callable[[], None]) -> None:
         def fail() -> None:
             callback()
-            # The engine may be waiting on a rank of another machine, which nothing interrupts.
+            # The engine may be waiting for a rank on another machine, which nothing interrupts.
             timer = threading.Timer(_GRACE_SECONDS, os._exit, [1])
             timer.daemon = True
             timer.start()

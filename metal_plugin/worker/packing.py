@@ -1,111 +1,106 @@
-"""Packs the scheduled requests into a batch."""
+"""Packs the scheduled requests into a step."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from vllm.v1.core.sched.output import SchedulerOutput
 
-from metal_plugin.input_batch import InputBatch, InputsEmbeds, Span, Tentative
+from metal_plugin.input_batch import InputBatch, InputsEmbeds, Span
 from metal_plugin.sampling.sampler import SamplingState
-from metal_plugin.worker.requests import Request, Requests
+from metal_plugin.step import DraftTokens, RequestState, Step
 
-Scheduled = Sequence[tuple[Span, Request]]
-Drafts = dict[Request, mx.array]
-
-
-class InFlight(NamedTuple):
-    """The tokens that the latest step samples, and each request's row in them."""
-
-    tokens: mx.array
-    rows: dict[Request, int]
+_Scheduled = Sequence[tuple[Span, RequestState]]
 
 
-class Packed(NamedTuple):
-    request_ids: list[str]  # in the scheduler's order
-    batch: InputBatch
-    requests: list[Request]  # of each span
-    drafts: Drafts
-    first_rows: dict[Request, int]  # among the logits, of the requests that sample
-    rows: list[SamplingState]  # of each row of logits
-    positions: list[int]  # of the token that each of those gives
+class InFlightTokens(NamedTuple):
+    """The tokens that the latest step samples, which may not have been computed yet."""
+
+    token_ids: mx.array
+    rows: dict[RequestState, int]  # Each request's index in `token_ids`.
 
 
-def pack(
-    requests: Requests, step: SchedulerOutput, latest: InFlight | None, drafts: Drafts
-) -> Packed:
-    """Also counts the step's tokens as computed."""
-    scheduled, reserved = [], step.scheduled_spec_decode_tokens
-    for turn, (request_id, length) in enumerate(step.num_scheduled_tokens.items()):
-        request = requests[request_id]
-        if request_id in reserved:
-            length += len(drafts.get(request, ())) - len(reserved[request_id])
-        scheduled.append((Span(request.num_computed, length, request.block_tables, turn), request))
-        request.num_computed += length
+def pack_step(
+    num_tokens: dict[RequestState, int],
+    drafts: DraftTokens,
+    in_flight: InFlightTokens | None,
+    has_new: bool,
+) -> Step:
+    """Build the step, and count its tokens as computed.
+
+    `num_tokens` is in the scheduler's order, and does not count the drafts.
+    """
+    scheduled = []
+    for order, (request, query_len) in enumerate(num_tokens.items()):
+        if request in drafts:
+            query_len += len(drafts[request])
+        span = Span(request.num_computed_tokens, query_len, request.block_tables, order)
+        scheduled.append((span, request))
+        request.num_computed_tokens += query_len
     scheduled.sort(key=lambda pair: pair[0].query_len)
 
-    first_rows, rows, positions, num_logits = {}, list[SamplingState](), list[int](), []
+    first_logits_row, num_logits = {}, []
+    sampling_states: list[SamplingState] = []
+    sampled_positions: list[int] = []
     for _, request in scheduled:
-        own = (
-            request.sampling.with_drafts(drafts[request])
-            if request in drafts
-            else [request.sampling]
-        )
-        if (end := request.num_computed) >= request.prefill_length:
-            first_rows[request] = len(rows)
-            rows += own
-            positions += range(end + 1 - len(own), end + 1)
-        num_logits.append(len(own) if request in first_rows else 0)
+        if (end := request.num_computed_tokens) < request.prefill_len:
+            num_logits.append(0)
+            continue
+        sampling = request.sampling
+        states = sampling.with_drafts(drafts[request]) if request in drafts else [sampling]
+        first_logits_row[request] = len(sampling_states)
+        sampling_states += states
+        sampled_positions += range(end + 1 - len(states), end + 1)
+        num_logits.append(len(states))
 
-    spans, in_order = [span for span, _ in scheduled], [request for _, request in scheduled]
-    tentative = Tentative(frozenset(map(in_order.index, drafts)), []) if drafts else None
-    tokens, has_new = _tokens(scheduled, latest, drafts), bool(step.scheduled_new_reqs)
-    batch = InputBatch.pack(spans, tokens, num_logits, _embeds(scheduled), has_new, tentative)
-    request_ids = list(step.num_scheduled_tokens)
-    return Packed(request_ids, batch, in_order, drafts, first_rows, rows, positions)
+    spans, requests = [span for span, _ in scheduled], [request for _, request in scheduled]
+    token_ids = _with_drafts(scheduled, drafts) if drafts else _token_ids(scheduled, in_flight)
+    batch = InputBatch.pack(spans, token_ids, num_logits, _inputs_embeds(scheduled), has_new)
+    req_ids = [request.req_id for request in num_tokens]
+    return Step(
+        req_ids, batch, requests, drafts, first_logits_row, sampling_states, sampled_positions
+    )
 
 
-def _tokens(scheduled: Scheduled, latest: InFlight | None, drafts: Drafts) -> mx.array:
-    """The step's input, without waiting for drafts or for what the latest step samples."""
-    if drafts:
-        pieces = []
-        for span, request in scheduled:
-            pieces.append(
-                mx.array(
-                    request.tokens[
-                        span.num_computed_tokens : span.num_computed_tokens + span.query_len
-                    ]
-                )
-            )
-            pieces += [drafts[request]] if request in drafts else []
-        return mx.concatenate(pieces)
+def _token_ids(scheduled: _Scheduled, in_flight: InFlightTokens | None) -> mx.array:
+    """Return the step's tokens, without waiting for those that the latest step samples."""
     known: list[int] = []
-    sources: dict[int, int] = {}  # this step's row: the latest step's row
+    sources: dict[int, int] = {}  # For each row whose token is in flight, its index there.
     for span, request in scheduled:
-        if latest is None or span.num_computed_tokens < len(request.tokens):
-            known += request.tokens[
-                span.num_computed_tokens : span.num_computed_tokens + span.query_len
-            ]
+        start = span.num_computed_tokens
+        if in_flight is None or start < len(request.token_ids):
+            known += request.token_ids[start : start + span.query_len]
         else:
-            sources[len(known)] = latest.rows[request]
+            sources[len(known)] = in_flight.rows[request]
             known.append(0)
-    if latest is None or not sources:
+    if in_flight is None or not sources:
         return mx.array(known)
-    if len(known) == latest.tokens.size and list(sources.values()) == list(range(len(known))):
-        return latest.tokens
-    tokens = mx.array(known)
-    tokens[mx.array(list(sources))] = latest.tokens[mx.array(list(sources.values()))]
-    return tokens
+    # In steady decoding, the latest step's output is this step's input as it is.
+    if len(known) == in_flight.token_ids.size and list(sources.values()) == list(range(len(known))):
+        return in_flight.token_ids
+    token_ids = mx.array(known)
+    token_ids[mx.array(list(sources))] = in_flight.token_ids[mx.array(list(sources.values()))]
+    return token_ids
 
 
-def _embeds(scheduled: Scheduled) -> InputsEmbeds | None:
+def _with_drafts(scheduled: _Scheduled, drafts: DraftTokens) -> mx.array:
+    """Return the tokens of a step with drafts, which may be in flight when no other token is."""
+    parts = []
+    for span, request in scheduled:
+        start = span.num_computed_tokens
+        parts.append(mx.array(request.token_ids[start : start + span.query_len]))
+        parts += [drafts[request]] if request in drafts else []
+    return mx.concatenate(parts)
+
+
+def _inputs_embeds(scheduled: _Scheduled) -> InputsEmbeds | None:
     rows, values, first_row = [], [], 0
-    for (position, length, *_), request in scheduled:
-        if request.embeds is not None and request.is_embed is not None:
-            offsets = np.flatnonzero(request.is_embed[position : position + length])
+    for span, request in scheduled:
+        if request.prompt_embeds is not None and request.is_embed is not None:
+            start = span.num_computed_tokens
+            offsets = np.flatnonzero(request.is_embed[start : start + span.query_len])
             if len(offsets):
                 rows.append(first_row + offsets)
-                values.append(request.embeds[mx.array(position + offsets)])
-        first_row += length
+                values.append(request.prompt_embeds[mx.array(start + offsets)])
+        first_row += span.query_len
     return InputsEmbeds(np.concatenate(rows), mx.concatenate(values)) if rows else None

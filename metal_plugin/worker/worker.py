@@ -1,192 +1,212 @@
 """The worker's life cycle: the calls that vLLM's executor makes, in their order."""
 
-import gc
+import threading
 import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
-import numpy as np
+import mlx.nn as nn
+from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
-from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 import shim_torch
 from metal_plugin.backend import Backend, selected_backend
 from metal_plugin.cache import specs
 from metal_plugin.cache.defaults import fit_block_size
-from metal_plugin.cache.pool import KVPool
-from metal_plugin.input_batch import InputBatch, Span
+from metal_plugin.features import enabled_features
+from metal_plugin.features.interface import LoRAManager
 from metal_plugin.log import logger
-from metal_plugin.models.checkpoint import fetch
-from metal_plugin.models.loading import weight_bytes
+from metal_plugin.memory.pressure import watch_pressure
+from metal_plugin.models.checkpoint import fetch_checkpoint
 from metal_plugin.parallel.agreement import check_agreement
-from metal_plugin.parallel.ranks import join
+from metal_plugin.parallel.pipeline import PipelineStage
+from metal_plugin.parallel.ranks import join_ranks, join_replicas
+from metal_plugin.parallel.setup import choose_shard, worker_device
 from metal_plugin.parallel.watch import end_rank
-from metal_plugin.tasks.feature import Feature
 from metal_plugin.worker.backends import checked_backend
-from metal_plugin.worker.drafters import draft_folder
-from metal_plugin.worker.executor import planned_settings
-from metal_plugin.worker.lora import LoraCalls, with_adapters
-from metal_plugin.worker.output import StepOutput
-from metal_plugin.worker.parts import Parts
-from metal_plugin.worker.planning import apply_plan, start_plan
-from metal_plugin.worker.pooling import (
-    PooledOutput,
-    plan_encoder,
-)
-from metal_plugin.worker.sharing import choose_runner, choose_share, other_replicas, own_device
+from metal_plugin.worker.executor import PlannedSettings, planned_settings
+from metal_plugin.worker.model_runner import SLEEP_TAGS, MetalModelRunner
+from metal_plugin.worker.pipeline_runner import PipelineModelRunner
+from metal_plugin.worker.planning import apply_plan, plan_without_cache, start_plan
 
 
-class MetalWorker(LoraCalls, WorkerBase):
+class MetalWorker(WorkerBase):
+    model_runner: MetalModelRunner
+
+    # Start-up
+
     def init_device(self) -> None:
         self.backend = selected_backend()
+        self.features = enabled_features(self.vllm_config)
         self._failure: Exception | None = None
+        self._stopped = threading.Event()
         shim_torch.guard_device_calls()
         self.device = shim_torch.default_device()
-        self.ranks = join(
+        self.ranks = join_ranks(
             self.parallel_config, self.rank, self.local_rank, self.distributed_init_method
         )
-        self._replicas = other_replicas(self.rank, self.vllm_config)
-        self._device = own_device(self.vllm_config)
-        self.share = choose_share(self.ranks, self._device, self.vllm_config)
+        self._replicas = join_replicas(self.vllm_config, self.rank)
+        # The plan needs the free memory as it is before the weights load.
+        self._device_facts = worker_device(self.vllm_config)
+        self.shard = choose_shard(self.ranks, self._device_facts, self.vllm_config)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        self._folders = (fetch(self.vllm_config), draft_folder(self.vllm_config))
+        checkpoint = fetch_checkpoint(self.vllm_config, self.model_config)
         for group in (self.ranks, self._replicas):
-            check_agreement(group, self._folders[0], self.vllm_config)
-        self.parts = parts = self._load()
-        self._peak_at_load = mx.get_peak_memory()  # The plan's measurement resets it.
-        self.layers, self._tasks = parts.layers, parts.tasks
-        self._stack, self._own = self.share.stack(self.layers)
-        fit_block_size(self._stack, self.vllm_config)
-        if parts.pooler and not self.layers:  # vLLM will not ask how much memory there is.
-            weights = weight_bytes(parts.model.module) + weight_bytes(parts.pooler.head)
-            self.plan = plan_encoder(weights, self._device, self.vllm_config)
-
-    def _load(self) -> Parts:
-        parts = Parts(*self._folders, self._device, self.share, self.vllm_config)
-        self.prepare_adapters(parts.model)
-        return parts
-
-    def _features(self) -> list[Feature]:
-        return [*self.parts.features, *([self.adapters] if self.adapters else ())]
+            check_agreement(group, checkpoint, self.vllm_config)
+        runner = PipelineModelRunner if isinstance(self.shard, PipelineStage) else MetalModelRunner
+        self.model_runner = runner(
+            self.vllm_config, self.features, checkpoint, self._device_facts, self.shard
+        )
+        self.model_runner.load_model()
+        self._peak_at_load = mx.get_peak_memory()  # Measuring the activations resets MLX's peak.
+        # These are the cache layers of this worker, and with a pipeline, those of all stages.
+        self.layers = self.model_runner.require_loaded().layers
+        self._all_layers, self._stage_layers = self.shard.all_layers(self.layers)
+        fit_block_size(self._all_layers, self.vllm_config)
+        if not self.layers:  # vLLM then skips `determine_available_memory`.
+            profile = self.model_runner.profile_memory()
+            self.plan = plan_without_cache(profile, self._device_facts, self.vllm_config)
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
-        return specs.layer_configs(self.layers, self.vllm_config, self._own.start)
+        return specs.layer_configs(self.layers, self.vllm_config, self._stage_layers.start)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return [specs.LAYOUT]
 
     def determine_available_memory(self) -> int:
-        config = self.vllm_config
-        pages = specs.pages(self._stack, config)[self._own.start : self._own.stop]
-        backends = self.ranks.gather(checked_backend(self.backend, self.layers, pages))
+        """Check the shaders, make the memory plan, and return the bytes to offer for the pool."""
+        stage = self._stage_layers
+        page_sizes = specs.page_sizes(self._all_layers, self.vllm_config)[stage.start : stage.stop]
+        backends = self.ranks.gather(checked_backend(self.backend, self.layers, page_sizes))
         self.backend = Backend.PORTABLE if Backend.PORTABLE in backends else self.backend
-        shape = self.parts.shape()._replace(layers=self._stack, own=self._own)
-        shape = with_adapters(shape, self.adapters, config) if self.adapters else shape
-        self.plan, offered = apply_plan(shape, self.backend, self._device, config, self.ranks)
+        profile = self.model_runner.profile_memory()
+        profile = profile._replace(layers=self._all_layers, stage_layers=stage)
+        self.plan, offered = apply_plan(
+            profile, self.backend, self._device_facts, self.vllm_config, self.ranks
+        )
         return offered
 
-    def planned_settings(self) -> dict[tuple[str, str], Any]:
+    def planned_settings(self) -> PlannedSettings:
+        """Tell `PlannedExecutor` what the plan has chosen."""
         return planned_settings(self.vllm_config)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        self._pool_config, parts = kv_cache_config, self.parts
-        self._wired = start_plan(self.plan, self.backend, self._device, self.vllm_config)
-        runner, sampler = choose_runner(self.share, self.vllm_config)
-        self.runner = runner(
-            parts.model, self._new_pool(), sampler, parts.speculator(), self._features()
-        )
-
-    def _new_pool(self) -> KVPool:
-        return KVPool.for_vllm(self.backend, self.layers, self._pool_config, self._own.start)
+        self._wired = start_plan(self.plan, self.backend, self._device_facts, self.vllm_config)
+        watch_pressure(self.plan.pool, self._stopped)
+        start_layer = self._stage_layers.start
+        self.model_runner.initialize_kv_cache(kv_cache_config, self.backend, start_layer)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        """The start-up check has compiled the shaders."""
+        """Do nothing, since the check in `determine_available_memory` has compiled the shaders."""
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return self._tasks
+        tasks = tuple(task for feature in self.features for task in feature.supported_tasks())
+        return tasks or ("generate",)
+
+    # Steps
 
     def execute_model(
         self, scheduler_output: SchedulerOutput
-    ) -> ModelRunnerOutput | PooledOutput | None:
-        # vLLM starts the next step before it reads the last, and that one's error is the cause.
+    ) -> ModelRunnerOutput | AsyncModelRunnerOutput | None:
+        # vLLM starts a step before it reads the previous one, whose error is the real cause.
         if self._failure is not None:
             raise self._failure
         try:
-            output = self.runner.execute(scheduler_output)
-            if output is None and (pooler := self.parts.pooler):
-                return self.runner.pooled(pooler)
-            return output
+            return self.model_runner.execute_model(scheduler_output)
         except Exception as error:
             self._fail(error)
             raise
 
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> StepOutput:
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput:
         try:
-            return self.runner.sample(grammar_output)
+            return self.model_runner.sample_tokens(grammar_output)
         except Exception as error:
             self._fail(error)
             raise
-
-    def _fail(self, error: Exception) -> None:
-        self._failure = error
-        if self.ranks.size > 1:  # vLLM would only log it, and leave the others waiting.
-            end_rank(f"A step failed:\n{''.join(traceback.format_exception(error))}")
 
     def take_draft_token_ids(self) -> DraftTokenIds:
-        return self.runner.draft_token_ids()
+        return self.model_runner.take_draft_token_ids()
 
     def probe_forward(self) -> str | None:
-        """For /health_generate: one token, in the block that vLLM gives to no request."""
-        if not (hasattr(self, "parts") and hasattr(self.runner, "pool")):
+        """Answer /health_generate: return None if the model runs, and otherwise the reason."""
+        if self.model_runner.sleeping_tags:
             return "the engine is asleep"
-        pool = self.runner.pool
-        span = Span(0, 1, [np.zeros(1, np.int32)] * len(pool.block_sizes), 0)
         try:
-            logits = self.parts.model.forward(InputBatch.pack([span], mx.array([0]), [1]), pool)
-            mx.eval(pool.storage.submit(logits), logits)
+            self.model_runner.dummy_run()
         except RuntimeError as error:
             self._fail(error)
             return str(error)
         return None
 
+    def _fail(self, error: Exception) -> None:
+        self._failure = error
+        if self.ranks.size > 1:  # vLLM would only log the error, and leave the others waiting.
+            end_rank(f"A step failed:\n{''.join(traceback.format_exception(error))}")
+
+    # Sleep
+
     def sleep(self, level: int = 1) -> None:
-        """Both levels drop the weights: in unified memory, there is nowhere to offload them to."""
-        self.discard(("weights", "kv_cache"))
+        """Drop the weights at both levels, since unified memory has nowhere to offload them to."""
+        self.model_runner.discard(SLEEP_TAGS)
 
     def discard(self, tags: Sequence[str]) -> None:
-        self.runner.settle(keep=0)
-        mx.synchronize()
-        if "kv_cache" in tags:
-            vars(self.runner).pop("pool", None)
-        if "weights" in tags:
-            del self.runner.model, self.runner.speculator, self.runner.features, self.parts
-            if self.adapters:
-                self.adapters.release()
-        gc.collect()
-        mx.clear_cache()
+        self.model_runner.discard(tags)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        if "weights" in (tags or ["weights"]) and not hasattr(self, "parts"):
-            self.parts = parts = self._load()
-            self.runner.model, self.runner.speculator = parts.model, parts.speculator()
-            self.runner.features = self._features()
-        if "kv_cache" in (tags or ["kv_cache"]) and not hasattr(self.runner, "pool"):
-            self.runner.pool = self._new_pool()
+        self.model_runner.wake_up(tags or SLEEP_TAGS)
 
     def reload_weights(self) -> None:
-        """vLLM's recipe for level 2 calls this after `wake_up`, which has already done it."""
+        """Do nothing. vLLM's recipe for level 2 calls this after `wake_up`, which has read them."""
+
+    def checkpoint_prepare(self) -> None:
+        """Do nothing for POST /checkpoint/prepare. vLLM itself pauses, and frees the KV cache."""
+
+    def checkpoint_restore(self) -> None:
+        """Do nothing for POST /checkpoint/restore. vLLM itself wakes the KV cache."""
+
+    # Calls that may come at any time, awake or asleep
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        return self._lora_manager().add_lora(lora_request)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._lora_manager().remove_lora(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        return self._lora_manager().pin_lora(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self._lora_manager().list_loras() if self.lora_config else set()
+
+    def _lora_manager(self) -> LoRAManager:
+        for feature in self.features:
+            if isinstance(feature, LoRAManager):
+                return feature
+        raise ValueError("Adapters need --enable-lora. Start with it.")
+
+    def reset_encoder_cache(self) -> None:
+        for feature in self.model_runner.loaded_features:
+            feature.reset_encoder_cache()
+
+    def release_late_interaction_query_cache(self, query_keys: list[str]) -> None:
+        for feature in self.model_runner.loaded_features:
+            feature.release_late_interaction_query_cache(query_keys)
+
+    def get_model(self) -> nn.Module:
+        return self.model_runner.require_loaded().model.module
 
     def memory_stats(self) -> dict[str, int]:
+        """Return the bytes for the `metal_memory_bytes` metric, by kind."""
         return {
             "active": mx.get_active_memory(),
             "cached": mx.get_cache_memory(),
@@ -195,7 +215,7 @@ class MetalWorker(LoraCalls, WorkerBase):
         }
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
-        """A Metal capture, for Xcode, in the folder that --profiler-config names."""
+        """Start or stop a Metal capture, for Xcode, in the folder that --profiler-config names."""
         mx.synchronize()
         if not is_start:
             mx.metal.stop_capture()
@@ -206,24 +226,15 @@ class MetalWorker(LoraCalls, WorkerBase):
         mx.metal.start_capture(str(path))
         logger.info("Capturing to %s", path)
 
-    def get_model(self) -> Any:
-        return self.parts.model.module
-
-    def reset_encoder_cache(self) -> None:
-        if hasattr(self, "parts") and self.parts.images:
-            self.parts.images.encoded.clear()
-
-    def release_late_interaction_query_cache(self, query_keys: list[str]) -> None:
-        if hasattr(self, "parts") and self.parts.pooler:
-            self.parts.pooler.late_interaction.release_queries(query_keys)
-
     def synchronize_device(self) -> None:
         mx.synchronize()
 
     def shutdown(self) -> None:
         mx.synchronize()
-        if self.adapters:
-            self.adapters.close()
-        # vllm.LLM can start another engine in this process while this worker is still held.
-        for name in ("runner", "parts", "adapters"):
-            self.__dict__.pop(name, None)
+        if self.model_runner is None:  # Start-up failed before the model was loaded.
+            return
+        self._stopped.set()
+        for feature in self.features:
+            feature.shutdown()
+        # vllm.LLM can start another engine in this process while it still holds this worker.
+        self.model_runner.shutdown()

@@ -13,8 +13,9 @@ from metal_plugin.backend import Backend
 from metal_plugin.cache.pool import KVPool, Placement
 from metal_plugin.input_batch import InputBatch, Span
 from metal_plugin.kernels.shaders import Slab
+from metal_plugin.models.checkpoint import open_checkpoint
 from metal_plugin.models.loading import build_module
-from metal_plugin.models.probe import fit_model
+from metal_plugin.models.probe import probe_model
 
 # Each step has the (num_computed_tokens, query_len) of two sequences. The steps are two prefills,
 # a mixed batch, and two decodes of which one spans two partitions.
@@ -23,7 +24,7 @@ STEPS = [[(0, 20), (0, 270)], [(20, 1), (270, 12)], [(21, 1), (282, 1)]]
 
 def traced_steps(folder):
     """Return the events that MLX's exporter reports for running `STEPS` on a model."""
-    model = fit_model(build_module(folder, mx.float32, {}, False), "model", mx.float32)
+    model = probe_model(build_module(open_checkpoint(folder), mx.float32), "model", mx.float32)
     # All the layers share two slabs.
     places = [Placement(0, index % 2, 2**16) for index in range(len(model.layers))]
     pool = KVPool(Backend.METAL, 16, [64], model.layers, places)
@@ -42,7 +43,7 @@ def traced_steps(folder):
                 for extent, block_table in zip(extents, block_tables, strict=True)
             ]
             tokens = mx.ones(sum(span.query_len for span in spans), mx.int32)
-            logits.append(model.forward(InputBatch.pack(spans, tokens, [1, 1]), pool))
+            logits.append(model.logits(InputBatch.pack(spans, tokens, [1, 1]), pool))
         return [storage.launcher.fence, *logits]
 
     events = []

@@ -107,7 +107,7 @@ def test_an_adapter_outlives_its_files_eviction_and_sleep(llama, tmp_path):
     shutil.rmtree(request.path)
     case = (request, llama.cases["plain"][1])
     check(running, [case, *llama.cases.values()])
-    assert len(running.worker.adapters._held) == 3
+    assert len(running.worker.features[0].store.in_memory) == 3
     running.llm.sleep(2)
     running.llm.wake_up()
     check(running, [case, llama.cases["patterns"]])
@@ -269,7 +269,8 @@ def test_limits_bound_the_adapters_and_the_plan(llama, checkpoint):
         assert generate(running, [[5]], llama.cases["plain"][0])[0].finished
         with pytest.raises(VLLMValidationError, match=r"down_proj.*--lora-target-modules"):
             generate(running, [[5]], llama.cases["patterns"][0])
-        copies = running.worker.adapters.loaded[1].parent
+        copies = running.worker.features[0].store.copies[1].parent
+        assert copies.exists()
     assert not copies.exists()
 
 

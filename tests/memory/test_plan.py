@@ -9,17 +9,18 @@ import pytest
 from vllm import EngineArgs
 from vllm.v1.core.kv_cache_planning import get_kv_cache_configs
 
+from metal_plugin.arrays import weight_bytes
 from metal_plugin.backend import Backend
 from metal_plugin.cache import specs
 from metal_plugin.cache.defaults import fit_block_size
-from metal_plugin.cache.needs import needs_of
+from metal_plugin.cache.needs import memory_needs
+from metal_plugin.cache.profile import MemoryProfile
 from metal_plugin.memory.device import GIB, Device, typical_mac
 from metal_plugin.memory.plan import Flags, plan_memory
-from metal_plugin.models.loading import weight_bytes
 from metal_plugin.models.sketch import sketch_module
 from metal_plugin.models.tracing import trace_model
 from metal_plugin.options import PLAN_ONLY
-from metal_plugin.worker.planning import MemoryProfile, apply_plan
+from metal_plugin.worker.planning import apply_plan
 from tests.support.real_shapes import MODELS
 
 GB = 10**9
@@ -32,7 +33,7 @@ def needs(name):
     text = config.get("text_config", config)
     module = sketch_module(config, mx.bfloat16)
     trace = trace_model(module)
-    return needs_of(
+    return memory_needs(
         trace.layers,
         weights=weight_bytes(module),
         max_context=text["max_position_embeddings"],
@@ -52,8 +53,11 @@ def assert_sound(device, model, plan):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_config_alone_gives_the_published_size(name):
     before = mx.get_active_memory()
-    assert needs(name).weights == pytest.approx(MODELS[name][1] * GB * 4.5 / 8, rel=0.03)
-    assert mx.get_active_memory() - before < 2**24
+    mx.reset_peak_memory()
+    assert needs.__wrapped__(name).weights == pytest.approx(
+        MODELS[name][1] * GB * 4.5 / 8, rel=0.03
+    )
+    assert mx.get_peak_memory() - before < 2**24
 
 
 @pytest.mark.parametrize(
@@ -101,7 +105,9 @@ def test_vllm_finds_room_for_the_planned_context(tmp_path, name, size, speculati
     (allocated,) = get_kv_cache_configs(config, [layers], [offered], groups)
     assert allocated.kv_cache_tensors[0].size == plan.pool
     assert config.model_config.max_model_len >= plan.context >= 4096
-    assert (config.scheduler_config.max_num_scheduled_tokens or plan.step) == plan.step <= 2048
+    scheduler = config.scheduler_config
+    assert (scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens) == plan.step
+    assert plan.step <= 2048
 
 
 # The least context for each of SIZES, in thousands of tokens. None is a refusal.

@@ -103,6 +103,7 @@ def test_all_decodes_of_a_recurrent_layer_are_one_call(checkpoint, monkeypatch):
         )
         running.generate([prompt(length, length) for length in range(2, 7)], max_tokens=3)
         layers = sum(not isinstance(x, AttentionLayer) for x in running.model.layers)
+    assert layers
     assert sizes == [1] * 5 * layers + [5] * 2 * layers  # the prefills, then two decode steps
 
 
@@ -112,14 +113,14 @@ def test_a_sliding_layer_holds_a_window_and_two_chunks(checkpoint):
         managers = running.core.scheduler.kv_cache_manager.coordinator.single_type_managers
         (sliding,) = (m for m in managers if "Sliding" in type(m).__name__)
         runner, held = running.runner, []
-        execute = runner.execute
+        execute = runner.execute_model
 
         def counting(step):
             for blocks in sliding.req_to_blocks.values():
                 held.append(16 * sum(not block.is_null for block in blocks))
             return execute(step)
 
-        runner.execute = counting
+        runner.execute_model = counting
         running.check([prompt(0, 950)], max_tokens=40)
     assert max(held) <= WINDOW + 2 * 64 + 16
     assert held[-1] <= WINDOW + 2 * 16
@@ -132,8 +133,8 @@ def test_the_pool_takes_its_budget(checkpoint, name, backend):
     with engine(checkpoint(name), backend, kv_cache_memory_bytes=budget) as running:
         mx.synchronize()
         with_pool = mx.get_active_memory()
-        del running.runner.execute, running.runner.pool
+        running.runner.loaded.pool = None
         allocated = with_pool - mx.get_active_memory()
-    assert allocated <= 1.02 * budget
+    assert 0 < allocated <= 1.02 * budget
     if backend != "portable":  # which allocates recurrent state as it is used
         assert allocated >= 0.98 * budget

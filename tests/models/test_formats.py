@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from vllm import EngineArgs
 from vllm.model_executor.layers.quantization.utils.quant_utils import awq_pack, gptq_pack, pack_cols
 
+from metal_plugin.models.checkpoint import open_checkpoint
 from metal_plugin.models.loading import build_module
 from tests.support import tiny
 from tests.support.architectures import config_for
@@ -192,15 +193,15 @@ FLOATS = {
 def test_fp8_is_held_at_about_8_bits(tmp_path, case):
     folder, original = quantized(tmp_path, *FLOATS[case])
     served = dequantize_model(check(folder, original, tolerance=0.06))
-    expected = dict(tree_flatten(build_module(original, mx.float32, {}, False).parameters()))
+    expected = dict(tree_flatten(build_module(open_checkpoint(original), mx.float32).parameters()))
     for name, weight in tree_flatten(served.parameters()):
         assert mx.linalg.norm(weight - expected[name]) <= 0.007 * mx.linalg.norm(weight), name
 
     def projections(module):
         return [w for name, w in tree_flatten(module.parameters()) if "_proj" in name]
 
-    held = projections(build_module(folder, mx.bfloat16, {}, False))
-    plain = projections(build_module(original, mx.bfloat16, {}, False))
+    held = projections(build_module(open_checkpoint(folder), mx.bfloat16))
+    plain = projections(build_module(open_checkpoint(original), mx.bfloat16))
     assert 8 <= 8 * sum(w.nbytes for w in held) / sum(w.size for w in plain) <= 8.6
 
 
@@ -236,7 +237,9 @@ def test_a_quant_method_that_mlx_lm_reads_is_left_to_it(tmp_path, mode):
     nn.quantize(model, mode=mode)
     tiny.write(tmp_path, config, dict(tree_flatten(model.parameters())))
     tokens = mx.array([prompt(0, 8)])
-    assert mx.array_equal(build_module(tmp_path, mx.float32, {}, False)(tokens), model(tokens))
+    assert mx.array_equal(
+        build_module(open_checkpoint(tmp_path), mx.float32)(tokens), model(tokens)
+    )
 
 
 REFUSED = {
@@ -297,7 +300,7 @@ def test_gguf_is_refused(tmp_path, model):
 def test_weights_that_belie_their_config_are_refused(tmp_path, settings, encode, message):
     folder, _ = quantized(tmp_path, "qwen3", settings, encode)
     with pytest.raises(ValueError, match=message):
-        build_module(folder, mx.float32, {}, False)
+        build_module(open_checkpoint(folder), mx.float32)
 
 
 LOAD = """
@@ -305,8 +308,9 @@ import resource, sys
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 from pathlib import Path
 import mlx.core as mx
+from metal_plugin.models.checkpoint import open_checkpoint
 from metal_plugin.models.loading import build_module, read_weights
-module = build_module(Path(sys.argv[1]), mx.float32, {}, False)
+module = build_module(open_checkpoint(Path(sys.argv[1])), mx.float32)
 read_weights(module, progress=True)
 print(module(mx.array([[1, 2]])).sum().item())
 """

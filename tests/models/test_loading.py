@@ -12,7 +12,7 @@ from huggingface_hub import model_info
 from mlx.utils import tree_flatten
 from vllm import EngineArgs
 
-from metal_plugin.models import checkpoint as checkpoints
+from metal_plugin.models.checkpoint import fetch_checkpoint, open_checkpoint
 from metal_plugin.models.loading import build_module
 from tests.support import tiny
 from tests.support.architectures import VOCAB, config_for
@@ -34,7 +34,7 @@ def test_a_checkpoint_saved_by_transformers_matches_it(tmp_path, model_type, rop
     theirs = transformers.AutoModelForCausalLM.from_config(config)
     theirs.save_pretrained(tmp_path)
     tokens = [prompt(0, 40)]
-    ours = build_module(tmp_path, mx.float32, {}, False)(mx.array(tokens))
+    ours = build_module(open_checkpoint(tmp_path), mx.float32)(mx.array(tokens))
     expected = theirs(torch.tensor(tokens)).logits.detach().numpy()
     np.testing.assert_allclose(np.array(ours), expected, atol=1e-3)
 
@@ -62,14 +62,14 @@ def test_a_quantized_checkpoint_whose_config_names_another_dtype(tmp_path, flag,
 def test_a_hub_model_downloads_to_the_chosen_folder_and_then_works_offline(tmp_path, monkeypatch):
     revision = model_info(SMOL).sha
     config = EngineArgs(SMOL, revision=revision, download_dir=str(tmp_path)).create_engine_config()
-    folder = checkpoints.fetch(config)
+    folder = fetch_checkpoint(config, config.model_config).folder
     assert folder.is_relative_to(tmp_path)
     assert folder.name == revision
     assert json.loads((folder / "config.json").read_text())["model_type"] == "llama"
     assert [file.name for file in folder.rglob("*.safetensors")] == ["model.safetensors"]
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     config = EngineArgs(SMOL, revision=revision, download_dir=str(tmp_path)).create_engine_config()
-    assert checkpoints.fetch(config) == folder
+    assert fetch_checkpoint(config, config.model_config).folder == folder
 
 
 def test_a_release_that_also_has_mistrals_own_layout(checkpoint, tmp_path):
@@ -113,6 +113,6 @@ def test_gpt2_as_transformers_saves_it(tmp_path):
     theirs = transformers.GPT2LMHeadModel(config).eval()
     theirs.save_pretrained(tmp_path)
     tokens = [prompt(0, 10)]
-    ours = build_module(tmp_path, mx.float32, {}, False)(mx.array(tokens))
+    ours = build_module(open_checkpoint(tmp_path), mx.float32)(mx.array(tokens))
     expected = theirs(torch.tensor(tokens)).logits.detach().numpy()
     np.testing.assert_allclose(np.array(ours), expected, atol=1e-4)

@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 from mlx_lm.models import llama
 
+from metal_plugin.arrays import weight_bytes
+from metal_plugin.interception import Order, intercept
 from metal_plugin.models import probe
+from metal_plugin.models.checkpoint import open_checkpoint
 from metal_plugin.models.fusing import fuse_projections
-from metal_plugin.models.loading import build_module, weight_bytes
-from metal_plugin.models.seam import intercept
+from metal_plugin.models.loading import build_module
 from metal_plugin.models.tracing import UnsupportedModel, trace_model
 from tests.support import tiny
 from tests.support.architectures import config_for
@@ -26,7 +28,7 @@ def llama_with(wrapper):
     model = tiny.build(config_for("llama"))
     for module in model.modules():
         if isinstance(module, llama.Attention):
-            intercept(module, wrapper)
+            intercept(module, wrapper, Order.MODEL)
     return model
 
 
@@ -37,7 +39,7 @@ def test_a_model_that_packing_makes_wrong_without_an_error_takes_the_next_tier(d
 
     model = llama_with(mixes_its_batch)
     model.set_dtype(dtype)
-    assert probe.fit_model(model, "mixer", dtype).tier == "per sequence"
+    assert probe.probe_model(model, "mixer", dtype).tier == "per sequence"
 
 
 def test_a_model_with_state_outside_its_cache_is_refused():
@@ -48,7 +50,7 @@ def test_a_model_with_state_outside_its_cache_is_refused():
         return original(x + previous[-5 if len(previous) > 5 else 0], *args)
 
     with pytest.raises(UnsupportedModel, match=r"no tier reproduces it.*logits differ"):
-        probe.fit_model(llama_with(remembers), "forgetful", mx.float32)
+        probe.probe_model(llama_with(remembers), "forgetful", mx.float32)
 
 
 @pytest.mark.parametrize(
@@ -56,11 +58,11 @@ def test_a_model_with_state_outside_its_cache_is_refused():
 )
 def test_a_refusal_gives_its_reason(name, reason):
     with pytest.raises(UnsupportedModel, match=f"Cannot serve {name}: .*{reason}"):
-        probe.fit_model(tiny.build(config_for(name)), name, mx.float32)
+        probe.probe_model(tiny.build(config_for(name)), name, mx.float32)
 
 
-def test_the_adapter_in_the_docs_installs_and_speeds_up_its_model(checkpoint, tmp_path):
-    page = (ROOT / "docs/adapters.md").read_text()
+def test_the_override_in_the_docs_installs_and_speeds_up_its_model(checkpoint, tmp_path):
+    page = (ROOT / "docs/hooks.md").read_text()
     package = tmp_path / "package"
     package.mkdir()
     for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", page, re.DOTALL):
@@ -70,7 +72,7 @@ def test_the_adapter_in_the_docs_installs_and_speeds_up_its_model(checkpoint, tm
 
     folder = checkpoint("stablelm")
     assert (
-        probe.fit_model(tiny.build(config_for("stablelm")), "", mx.float32).tier == "per sequence"
+        probe.probe_model(tiny.build(config_for("stablelm")), "", mx.float32).tier == "per sequence"
     )
     program = f"from tests.census import survey; print(*survey({str(folder)!r}, 'portable'))"
     env = os.environ | {"PYTHONPATH": f"{ROOT}:{tmp_path / 'site'}", "VLLM_LOGGING_LEVEL": "ERROR"}
@@ -81,7 +83,7 @@ def test_the_adapter_in_the_docs_installs_and_speeds_up_its_model(checkpoint, tm
 
 @pytest.mark.parametrize("quantized", [False, True])
 def test_fused_projections_hold_their_weights_once(checkpoint, quantized):
-    module = build_module(checkpoint("qwen2"), mx.float32, {}, False)
+    module = build_module(open_checkpoint(checkpoint("qwen2")), mx.float32)
     if quantized:
         nn.quantize(module, group_size=32)
     expected = module(mx.array([[5]]))

@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten
 from vllm import EngineArgs
 
 from metal_plugin.models import sources
+from metal_plugin.models.checkpoint import open_checkpoint
 from metal_plugin.models.loading import build_module
 from metal_plugin.models.vlm import import_vlm
 from tests.support import tiny
@@ -79,7 +80,7 @@ def test_a_quantized_one_loads_without_its_tower(tmp_path):
     config = json.loads((tmp_path / "source" / "config.json").read_text())
     config["quantization"] = {"group_size": 32, "bits": 4}
     folder = tiny.write(tmp_path / "small", config, dict(tree_flatten(whole.parameters())))
-    module, tokens = build_module(folder, mx.float32, {}, False), mx.array([prompt(0, 5)])
+    module, tokens = build_module(open_checkpoint(folder), mx.float32), mx.array([prompt(0, 5)])
     assert list(module.parameters()) == ["language_model"]
     assert mx.allclose(module(tokens), whole.language_model(tokens).logits, atol=1e-5)
 

@@ -7,62 +7,64 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import mlx.core as mx
-import numpy as np
 import torch
 from vllm.config import ParallelConfig
 
-from metal_plugin.input_batch import InputBatch, Span
+from metal_plugin.models.checkpoint import open_checkpoint
+from metal_plugin.models.comparison import DummyRun, logits_error
 from metal_plugin.models.loading import build_module
-from metal_plugin.models.probe import distance, fit_model, probe_pool
-from metal_plugin.models.tuning import tune
-from metal_plugin.parallel.pipeline import Stage
-from metal_plugin.parallel.ranks import ALONE, join
-from metal_plugin.parallel.share import Share
-from metal_plugin.parallel.tensor import Slice
+from metal_plugin.models.probe import probe_model
+from metal_plugin.models.speedups import speed_up_if_exact
+from metal_plugin.parallel.pipeline import PipelineStage
+from metal_plugin.parallel.ranks import join_ranks
+from metal_plugin.parallel.shard import Shard
+from metal_plugin.parallel.tensor import TensorShard
 from tests.support import tiny
 from tests.support.architectures import VOCAB, WINDOW
 
 CHUNKS = (WINDOW - 3, 9, 1, 1)
 
 
-def logits(folder, share):
-    module = build_module(folder, mx.float32, {}, False)
-    share.take(module)
-    model = fit_model(module, folder.name, mx.float32, share.serve, share.ranks.largest)
-    share.fitted()
-    tune(model)
-    share.connect()
-    pool, rows, position = probe_pool(model, 12), [], 0
+def logits(folder, shard):
+    module = build_module(open_checkpoint(folder), mx.float32)
+    shard.drop_other_weights(module)
+    model = probe_model(module, folder.name, mx.float32, shard.make_model, shard.ranks.largest)
+    shard.finish_probe()
+    speed_up_if_exact(model)
+    shard.connect()
+    run, rows = DummyRun(model, max_len=sum(CHUNKS)), []
     for length in CHUNKS:
-        span = Span(position, length, [np.arange(1, 12, dtype=np.int32)], 0)
-        tokens = (7 * mx.arange(position, position + length) + 3) % VOCAB
-        rows.append(model.forward(InputBatch.pack([span], tokens, [1]), pool))
-        mx.eval(pool.storage.submit(rows[-1]), rows[-1])
-        position += length
+        (start,) = run.num_computed_tokens
+        rows.append(
+            run.step([(7 * position + 3) % VOCAB for position in range(start, start + length)])
+        )
+        mx.eval(run.pool.storage.submit(), rows[-1])
     return mx.concatenate(rows)
 
 
-def verdict(folder, share):
+def verdict(folder, shard):
     try:
-        expected = logits(folder, Share(ALONE))
+        expected = logits(folder, Shard())
     except ValueError:
         return "not served"
     try:
-        error = distance(logits(folder, share), expected)
+        error = logits_error(logits(folder, shard), expected)
     except ValueError as refusal:
         return f"refused: {refusal}"
     return "matches" if error < 1e-3 else f"WRONG: by {error:.2g}"
 
 
 def run_rank(rank, scratch, names, results):
-    ranks = join(ParallelConfig(pipeline_parallel_size=2), rank, rank, f"file://{scratch}/store")
+    ranks = join_ranks(
+        ParallelConfig(pipeline_parallel_size=2), rank, rank, f"file://{scratch}/store"
+    )
     for name in names:
         folder = Path(scratch, name)
-        shares = {"pipeline": Stage(ranks, 1)}
-        if hasattr(build_module(folder, mx.float32, {}, False), "shard"):
-            shares["tensor"] = Slice(ranks)
-        for kind, share in shares.items():
-            outcome = verdict(folder, share)
+        shards = {"pipeline": PipelineStage(ranks, 1)}
+        if hasattr(build_module(open_checkpoint(folder), mx.float32), "shard"):
+            shards["tensor"] = TensorShard(ranks)
+        for kind, shard in shards.items():
+            outcome = verdict(folder, shard)
             if rank:  # the last stage
                 results.put((name, kind, outcome))
     ranks.gather(None)

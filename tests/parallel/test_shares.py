@@ -7,13 +7,14 @@ import mlx.core as mx
 import pytest
 from vllm import EngineArgs
 
+from metal_plugin.models.checkpoint import open_checkpoint
 from metal_plugin.models.loading import build_module
-from metal_plugin.parallel.agreement import check_agreement, fingerprint
-from metal_plugin.parallel.cuts import balanced, possible_cuts
+from metal_plugin.parallel.agreement import check_agreement
+from metal_plugin.parallel.cuts import balanced_cuts, possible_cuts
 from metal_plugin.parallel.links import rdma_devices
-from metal_plugin.parallel.pipeline import Stage
+from metal_plugin.parallel.pipeline import PipelineStage
 from metal_plugin.parallel.ranks import Ranks
-from metal_plugin.worker.sharing import own_device
+from metal_plugin.parallel.setup import worker_device
 from tests.parallel.census import survey
 from tests.support.engine import DEFAULTS
 
@@ -46,7 +47,7 @@ def test_no_cut_parts_a_layer_from_the_keys_that_it_shares(checkpoint):
     folder = checkpoint(
         "gemma4_text", num_hidden_layers=8, num_kv_shared_layers=2, layer_types=types
     )
-    assert list(possible_cuts(build_module(folder, mx.float32, {}, False))) == [1, 2, 3, 4]
+    assert list(possible_cuts(build_module(open_checkpoint(folder), mx.float32))) == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
@@ -60,14 +61,14 @@ def test_no_cut_parts_a_layer_from_the_keys_that_it_shares(checkpoint):
     ],
 )
 def test_stages_follow_memory(sizes, memories, cuts, expected):
-    assert balanced(sizes, memories, cuts) == expected
+    assert balanced_cuts(sizes, memories, cuts) == expected
 
 
 def test_a_chosen_partition(checkpoint, monkeypatch):
     def held(partition):
         monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", partition)
-        module = build_module(checkpoint("llama"), mx.float32, {}, False)
-        Stage(pretended(1, 1, 1), 1).take(module)
+        module = build_module(open_checkpoint(checkpoint("llama")), mx.float32)
+        PipelineStage(pretended(1, 1, 1), 1).drop_other_weights(module)
         return [bool(layer.mlp.up_proj.weight.size) for layer in module.layers]
 
     assert held("1,3") == [False, True, True, True]
@@ -76,12 +77,12 @@ def test_a_chosen_partition(checkpoint, monkeypatch):
 
 
 def test_workers_on_one_machine_divide_its_memory(checkpoint):
-    whole = own_device(configure(checkpoint("llama"))).working_set
+    whole = worker_device(configure(checkpoint("llama"))).working_set
     for options, count in ((TENSOR, 2), (PIPELINE | {"data_parallel_size": 2}, 4)):
         config = configure(checkpoint("llama"), **options)
         config.parallel_config.reconfigure_for_independent_dp_rank()
-        assert own_device(config).working_set == whole // count
-    assert own_device(configure(checkpoint("llama"), nnodes=2, **TENSOR)).working_set == whole
+        assert worker_device(config).working_set == whole // count
+    assert worker_device(configure(checkpoint("llama"), nnodes=2, **TENSOR)).working_set == whole
 
 
 def test_rdma_needs_a_cable_between_every_pair():
@@ -99,11 +100,11 @@ def test_rdma_needs_a_cable_between_every_pair():
 
 def test_a_change_to_any_tensor_changes_the_fingerprint(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("llama", num_hidden_layers=1), tmp_path / "copy")
-    weights, seen = mx.load(folder / "model.safetensors"), {fingerprint(folder)}
+    weights, seen = mx.load(folder / "model.safetensors"), {open_checkpoint(folder).fingerprint()}
     mx.eval(weights)
     for name, weight in weights.items():
         mx.save_safetensors(folder / "model", weights | {name: weight * 1.01}, {"format": "mlx"})
-        seen.add(fingerprint(folder))
+        seen.add(open_checkpoint(folder).fingerprint())
     assert len(seen) == 1 + len(weights)
 
 
@@ -111,9 +112,13 @@ def test_a_change_to_any_tensor_changes_the_fingerprint(checkpoint, tmp_path):
 def test_ranks_that_differ(checkpoint, fact):
     folder = checkpoint("llama")
     config = configure(folder, **TENSOR)
-    check_agreement(pretended(0, dict, lambda x: pickle.loads(pickle.dumps(x))), folder, config)
+    check_agreement(
+        pretended(0, dict, lambda x: pickle.loads(pickle.dumps(x))), open_checkpoint(folder), config
+    )
     with pytest.raises(ValueError, match=f"Rank 1 differs from rank 0 in {fact} .other against"):
-        check_agreement(pretended(0, dict, lambda x: x | {fact: "other"}), folder, config)
+        check_agreement(
+            pretended(0, dict, lambda x: x | {fact: "other"}), open_checkpoint(folder), config
+        )
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 import metal_plugin
 from metal_plugin.backend import VARIABLE
-from metal_plugin.platform.checks import check_install
+from metal_plugin.platform.install import check_install
 from tests.support.server import environment, serve_command
 
 

@@ -74,7 +74,7 @@ def ran(folder):
 
 def start_fails(folder, error, message, **options):
     """And before any weights load."""
-    with mock.patch("metal_plugin.worker.preparing.build_module") as build:
+    with mock.patch("metal_plugin.loader.build_module") as build:
         with pytest.raises(error, match=message), engine(folder, **options):
             pass
         build.assert_not_called()

@@ -63,8 +63,8 @@ def test_token_classes_under_preemption(tmp_path):
     texts, preempted = [TEXTS[0], TEXTS[3], TEXTS[0]], []
     tight = {"num_gpu_blocks_override": 7, "max_model_len": 80, "long_prefill_token_threshold": 8}
     with pooling_engine(tmp_path, scheduler_reserve_full_isl=False, **CHUNKED, **tight) as running:
-        execute = running.runner.execute
-        running.runner.execute = lambda step: (
+        execute = running.runner.execute_model
+        running.runner.execute_model = lambda step: (
             preempted.extend(step.preempted_req_ids or ()) or execute(step)
         )
         expected = [alone(model, own).softmax(-1) for own in texts]

@@ -13,7 +13,7 @@ from vllm.config import PoolerConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.pooling_params import LateChunkingParams, LateInteractionParams
 
-from metal_plugin.tasks.pooling.encoders import buckets
+from metal_plugin.features.pooling.encoders import buckets
 from tests.pooling.support import (
     TEXTS,
     alone,

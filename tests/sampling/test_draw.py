@@ -46,6 +46,7 @@ def test_top_k_ids_is_a_stable_sort_even_with_ties_and_masks(count):
     expected = np.argsort(-logits, axis=-1, kind="stable")[:, :count]
     ids = np.array(top_k_ids(mx.array(logits), count))
     assert all(len(set(row)) == count for row in ids.tolist())
+    np.testing.assert_array_equal(ids, expected)
     np.testing.assert_array_equal(
         np.take_along_axis(logits, ids, -1), np.take_along_axis(logits, expected, -1)
     )

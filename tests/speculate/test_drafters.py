@@ -8,7 +8,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 from vllm import EngineArgs, SamplingParams
 
-from metal_plugin.speculate.pacing import Acceptance
+from metal_plugin.features.spec_decode.pacing import Acceptance
 from tests.support import drafts, scenarios
 from tests.support.backends import BACKENDS
 from tests.support.drafts import DRAFTS, eager
@@ -20,7 +20,7 @@ def run(running, length):
     with eager(running) as made:
         first, _ = running.generate([prompt(0, length), prompt(1, 5)], max_tokens=6)
         running.generate([prompt(0, length) + list(first.outputs[0].token_ids)], max_tokens=5)
-    assert len(made) >= 6
+    assert len(made) >= 6 and any(len(ids) == DRAFTS for _, ids in made)
     return made
 
 
@@ -101,7 +101,7 @@ def test_ngram_drafts_what_followed_the_latest_longest_match(checkpoint):
             [start],
             SamplingParams(allowed_token_ids=[1, 2, 3], max_tokens=60, seed=0, ignore_eos=True),
         )
-    assert len(made) > 20
+    assert len(made) > 20 and any(len(ids) == DRAFTS for _, ids in made)
     for tokens, actual in made:
         ends = range(len(tokens) - 1, 0, -1)
         end = next(e for n in (3, 2, 1) for e in ends if tokens[max(e - n, 0) : e] == tokens[-n:])
@@ -111,16 +111,16 @@ def test_ngram_drafts_what_followed_the_latest_longest_match(checkpoint):
 def test_drafting_backs_off_and_steps_overlap_again(checkpoint):
     options = drafts.options("draft_model", checkpoint("llama", num_hidden_layers=1))
     with engine(checkpoint("llama"), disable_log_stats=False, **options) as running:
-        running.worker.parts.drafter.cost = 0.1
+        running.drafter.cost = 0.1
         running.check([prompt(0, 10)], max_tokens=200)  # which no random model can foretell
         assert 0 < counters(running)["draft_tokens"].value < 30
 
 
 def test_fewer_drafts_for_worse_odds_and_larger_batches():
     good, poor = Acceptance(hits=9, misses=1), Acceptance(hits=1, misses=4)
-    counts = [good.worthwhile(7, streams, 0.08) for streams in (1, 4, 16, 64)]
+    counts = [good.best_num_drafts(7, streams, 0.08) for streams in (1, 4, 16, 64)]
     assert counts == sorted(counts, reverse=True) and counts[0] >= 5 and counts[-1] == 0
-    assert poor.worthwhile(7, 1, 0.08) == 1
+    assert poor.best_num_drafts(7, 1, 0.08) == 1
 
 
 @pytest.mark.parametrize(

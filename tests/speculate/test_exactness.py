@@ -113,9 +113,9 @@ def test_sampled_tokens_follow_the_targets_distribution(checkpoint, sampling):
     with engine(checkpoint("llama"), record=False, max_num_seqs=8, **options) as running:
         settings = {"allowed_token_ids": allowed, "temperature": temperature, "ignore_eos": True}
         params = [SamplingParams(max_tokens=4, seed=seed, **settings) for seed in range(count)]
-        drafter = running.worker.parts.drafter
-        choose, barred = drafter.choose, ~mx.array(np.isin(np.arange(128), allowed))
-        drafter.choose = lambda logits, *rest: choose(mx.where(barred, -mx.inf, logits), *rest)
+        drafter = running.drafter
+        choose, barred = drafter.sample, ~mx.array(np.isin(np.arange(128), allowed))
+        drafter.sample = lambda logits, *rest: choose(mx.where(barred, -mx.inf, logits), *rest)
         with eager(running) as made:
             replies = [o.outputs[0].token_ids for o in running.generate([start] * count, params)]
     assert len(made) > count

@@ -13,11 +13,12 @@ from vllm.config import SpeechToTextConfig
 from vllm.config.speech_to_text import SpeechToTextParams
 from vllm.exceptions import VLLMValidationError
 
-from metal_plugin.tasks.speech.prompts import EnglishSpeechModel, SpeechModel
-from metal_plugin.tasks.speech.timestamps import Timestamps
-from metal_plugin.tasks.speech.whisper import Whisper, load_whisper
-from metal_plugin.worker.planning import MemoryProfile
-from metal_plugin.worker.speech import with_audio
+from metal_plugin.cache.profile import MemoryProfile
+from metal_plugin.features.speech.feature import SpeechFeature
+from metal_plugin.models.checkpoint import open_checkpoint
+from metal_plugin.models.families.speech.model import SpeechModule, build_speech_module
+from metal_plugin.models.families.speech.prompts import EnglishSpeechModel, SpeechModel
+from metal_plugin.models.families.speech.timestamps import Timestamps
 from tests.speech.tiny_whisper import (
     END,
     RATE,
@@ -77,7 +78,7 @@ def test_a_ragged_batch_matches_transformers_through_preemption(saved, backend):
         assert running.num_preemptions
         lengths = [sorted(step.num_scheduled_tokens.values()) for step in running.steps]
         assert any(own[0] == 1 < own[-1] for own in lengths if own), "no step was mixed"
-        (audio,) = running.runner.features
+        (audio,) = running.runner.loaded_features
         assert audio.clips.keys() == running.runner.requests.keys()
 
 
@@ -103,7 +104,8 @@ def test_the_life_of_an_engine(saved):
             running.generate([[START]])
 
         # A repeated clip is encoded once, and the next one is not mistaken for it.
-        with mock.patch.object(Whisper, "encode", autospec=True, side_effect=Whisper.encode) as spy:
+        encode = SpeechModule.encode
+        with mock.patch.object(SpeechModule, "encode", autospec=True, side_effect=encode) as spy:
             assert error(running, theirs, [request(0, 1), request(0, 4), request(1, 4)]) < 1e-4
         assert spy.call_count == 2
 
@@ -115,9 +117,10 @@ def test_the_life_of_an_engine(saved):
 
 def test_the_plan_counts_a_clip_for_each_request(saved):
     folder = saved[0]
-    model = EngineArgs(str(folder), dtype="float32").create_engine_config().model_config
-    shape = with_audio(MemoryProfile([], 0, 0, 0), model)
-    module = load_whisper(folder, model.hf_config.checkpoint, mx.float32)
+    config = EngineArgs(str(folder), dtype="float32").create_engine_config()
+    shape = SpeechFeature(config).add_memory_needs(MemoryProfile([], 0, 0, 0))
+    saved_config = config.model_config.hf_config.checkpoint
+    module = build_speech_module(open_checkpoint(folder), saved_config, mx.float32)
     mel = mx.ones((16, 100))
     mx.eval(module.parameters(), mel)
     mx.reset_peak_memory()

@@ -7,8 +7,8 @@ from unittest import mock
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from metal_plugin.features.spec_decode.pacing import Acceptance
 from metal_plugin.models.vlm import import_vlm
-from metal_plugin.speculate.pacing import Acceptance
 from tests.support import tiny
 from tests.support.architectures import FULL, SLIDING, VOCAB, config_for
 
@@ -76,19 +76,19 @@ def eager(running, rewrite=None):
 
     `rewrite(tokens, count)` gives drafts to take the place of the drafter's own.
     """
-    drafter, made = running.worker.parts.drafter, []
+    drafter, made = running.drafter, []
     propose = drafter.propose
 
     def proposing(counts, pool):
         drafts = propose(counts, pool)
         if rewrite:
-            drafts = {s: mx.array(rewrite(s.tokens, count)) for s, count in counts.items()}
-        made.extend((stream.tokens[:], own.tolist()) for stream, own in drafts.items())
+            drafts = {s: mx.array(rewrite(s.request.token_ids, n)) for s, n in counts.items()}
+        made.extend((state.request.token_ids[:], ids.tolist()) for state, ids in drafts.items())
         return drafts
 
     with (
-        mock.patch.object(Acceptance, "worthwhile", lambda self, limit, *_: max(limit, 0)),
-        mock.patch.multiple(drafter, propose=proposing, may_propose=lambda stream: True),
+        mock.patch.object(Acceptance, "best_num_drafts", lambda self, limit, *_: max(limit, 0)),
+        mock.patch.multiple(drafter, propose=proposing, may_propose=lambda state: True),
     ):
         yield made
 

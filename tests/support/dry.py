@@ -21,13 +21,14 @@ from mlx.utils import tree_flatten, tree_map
 from vllm import SamplingParams
 
 from metal_plugin.backend import Backend
+from metal_plugin.cache.profile import MemoryProfile
+from metal_plugin.loader import ModelLoader
 from metal_plugin.memory.device import typical_mac
-from metal_plugin.models.seam import ServedModel
+from metal_plugin.models.seam import DecoderModel
 from metal_plugin.models.sketch import sketch_module
+from metal_plugin.models.speedups import speed_up
 from metal_plugin.models.tracing import trace_model
-from metal_plugin.models.tuning import speed_up
-from metal_plugin.worker import parts, worker
-from metal_plugin.worker.planning import MemoryProfile
+from metal_plugin.worker import worker
 from tests.support.engine import engine, prompt
 
 # Primitives that only describe a buffer anew.
@@ -115,7 +116,7 @@ def hollow_module(config):
 
 def _served(config):
     module = hollow_module(config)
-    model = ServedModel(module, trace_model(module))
+    model = DecoderModel(module, trace_model(module))
 
     def joined(weights):
         return _hollow((sum(map(len, weights)), *weights[0].shape[1:]), weights[0].dtype)
@@ -131,15 +132,18 @@ def dry_engine(config, **options):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "config.json").write_text(json.dumps(config))
-        stack.enter_context(mock.patch("metal_plugin.platform.checks.check_install"))
-        stack.enter_context(mock.patch("metal_plugin.platform.checks.check_model"))
+        stack.enter_context(mock.patch("metal_plugin.platform.install.check_install"))
+        stack.enter_context(mock.patch("metal_plugin.platform.registry.check_install"))
+        stack.enter_context(mock.patch("metal_plugin.platform.config.check_model"))
         replaced = {
-            "prepare_model": lambda *_: _served(config),
-            "measure": lambda model: MemoryProfile(model.layers, 1, model.trace.num_logits, 1),
+            "load": lambda *_: _served(config),
+            "measure_memory": lambda _, model: MemoryProfile(
+                model.layers, 1, model.trace.num_logits, 1
+            ),
         }
-        stack.enter_context(mock.patch.multiple(parts, **replaced))
+        stack.enter_context(mock.patch.multiple(ModelLoader, **replaced))
         stack.enter_context(mock.patch.object(worker, "checked_backend", lambda own, *_: own))
-        stack.enter_context(mock.patch.object(worker, "own_device", lambda _: typical_mac(2048)))
+        stack.enter_context(mock.patch.object(worker, "worker_device", lambda _: typical_mac(2048)))
         options = {"dtype": "bfloat16", "max_num_seqs": 64, "max_model_len": 1024} | options
         yield stack.enter_context(engine(folder, Backend.METAL, record=False, **options))
 

@@ -12,6 +12,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 from vllm import LLM, SamplingParams
 
+from metal_plugin.features.interface import Speculator
 from tests.support.architectures import VOCAB
 
 DEFAULTS = {
@@ -46,22 +47,30 @@ class Engine:
 
     @property
     def runner(self):
-        return self.worker.runner
+        return self.worker.model_runner
 
     @property
     def model(self):
-        return self.worker.parts.model
+        return self.runner.loaded.model
+
+    @property
+    def drafter(self):
+        return self.feature(Speculator).drafter
+
+    def feature(self, kind):
+        """Return the loaded feature of that class, or None."""
+        return next((f for f in self.runner.loaded_features if isinstance(f, kind)), None)
 
     def record(self):
         runner = self.runner
-        execute, sample = runner.execute, runner.sampler.sample
+        execute, sample = runner.execute_model, runner.sampler.sample
 
         def recording(logits, rows, positions, grammar):
             for row, (own, position) in enumerate(zip(rows, positions, strict=True)):
                 self.logits[own.req_id.partition("-")[0]][position] = (logits, row)
             return sample(logits, rows, positions, grammar)
 
-        runner.execute = lambda step: self.steps.append(step) or execute(step)
+        runner.execute_model = lambda step: self.steps.append(step) or execute(step)
         runner.sampler.sample = recording
 
     @property

@@ -3,10 +3,10 @@
 
 class Inspection:
     def num_requests(self):
-        return len(self.runner.requests)
+        return len(self.model_runner.requests)
 
     def fail_next_step(self):
         def fail(*results):
             raise RuntimeError("[METAL] Command buffer execution failed")
 
-        self.runner.pool.storage.submit = fail
+        self.model_runner.loaded.pool.storage.submit = fail

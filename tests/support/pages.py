@@ -101,7 +101,10 @@ class Contexts:
         self.pages.write(new_keys, new_values, self.attn_metadata, None)
         if layout.bits:
             self.history = [
-                [quantized(x, layout.bits, size) for x, size in zip(kv, layout.groups, strict=True)]
+                [
+                    quantized(x, layout.bits, size)
+                    for x, size in zip(kv, layout.quant_group_sizes, strict=True)
+                ]
                 for kv in self.history
             ]
 

@@ -27,7 +27,7 @@ def preemption(running):
     """Takes most of the pool away while three requests decode."""
     pool = running.core.scheduler.kv_cache_manager.block_pool
     runner, held = running.runner, []
-    execute = runner.execute
+    execute = runner.execute_model
 
     def squeezing(step):
         drafts = sum(map(len, step.scheduled_spec_decode_tokens.values()))
@@ -35,13 +35,13 @@ def preemption(running):
         if step.preempted_req_ids and held:
             pool.free_blocks(held)
             held.clear()
-            runner.execute = execute
+            runner.execute_model = execute
         elif decoding:
             held.extend(pool.get_new_blocks(pool.get_num_free_blocks()))
         return execute(step)
 
     before, size = running.num_preemptions, block_size(running)
-    runner.execute = squeezing
+    runner.execute_model = squeezing
     length = size * -(-2 * WINDOW // size)
     running.check([prompt(2000 + seed, length - 12 - seed) for seed in range(3)], max_tokens=18)
     assert running.num_preemptions > before

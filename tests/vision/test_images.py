@@ -3,14 +3,12 @@
 import json
 import shutil
 
-import mlx.core as mx
 import numpy as np
 import pytest
 from vllm import SamplingParams
 
-from metal_plugin.tasks.vision.towers import sketch_tower
-from metal_plugin.worker.planning import MemoryProfile
-from metal_plugin.worker.vision import tower_config, with_images
+from metal_plugin.cache.profile import MemoryProfile
+from metal_plugin.features.multimodal.images import Images
 from tests.support import drafts, pictures
 from tests.support.backends import BACKENDS, SHADERS
 from tests.support.engine import engine
@@ -61,7 +59,7 @@ def test_logprobs_are_those_of_transformers(saved, name, backend):
     folder, *theirs = saved(name)
     mark, start = MODELS[name][1], words(0, 37)
     with engine(folder, backend, max_num_batched_tokens=80, **OPTIONS) as running:
-        tower, encoded = running.worker.parts.images, []
+        tower, encoded = running.feature(Images), []
         encode = tower._encode
         tower._encode = lambda item: encoded.append(item) or encode(item)
 
@@ -76,6 +74,11 @@ def test_logprobs_are_those_of_transformers(saved, name, backend):
         assert hit > 37 + 36 and len(encoded) <= 1
         (other,) = check(running, theirs, (one, [BLUE]))
         assert other <= 37
+
+        encoded.clear()
+        yellow = picture("yellow")
+        check(running, theirs, (f"{words(7, 2)} {mark} {words(8, 2)} {mark} w01", [yellow, yellow]))
+        assert len(encoded) == 1
 
 
 @pytest.mark.parametrize("backend", SHADERS[:1])
@@ -95,13 +98,13 @@ def test_with_drafts_and_after_sleep(saved, tmp_path, backend):
 def test_the_plan_counts_the_tower_unless_it_is_left_out(saved):
     folder, *theirs = saved("gemma4")
     with engine(folder, **OPTIONS) as running:
-        both, config = running.worker.plan, running.worker.vllm_config
-        sketch = sketch_tower(tower_config(config.model_config), mx.float32)
-        added = with_images(MemoryProfile([], 0, 1, 1), sketch, config)
-        assert added.scratch > 0 and added.least_step >= 70 + 2
+        both, (feature,) = running.worker.plan, running.worker.features
+        sketched = MemoryProfile([], 0, 1, 1).with_modules(feature.sketch_modules())
+        added = feature.add_memory_needs(sketched)
+        assert added.scratch > 0 and added.min_step_tokens >= 70 + 2
     with engine(folder, language_model_only=True, **OPTIONS) as running:
         check(running, theirs, (words(0, 9), []))
-        assert running.worker.parts.images is None
+        assert running.feature(Images) is None
         assert running.worker.plan.weights == both.weights - added.weights
 
 
@@ -138,7 +141,7 @@ def test_a_processor_that_does_not_load_leaves_text(saved, tmp_path):
     with engine(
         with_processor(folder, tmp_path, lambda x: x.pop("video_processor")), **OPTIONS
     ) as running:
-        assert running.worker.parts.images is None
+        assert running.feature(Images) is None
         check(running, theirs, (words(0, 9), []))
 
 

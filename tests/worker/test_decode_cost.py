@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
-from metal_plugin.worker.output import StepOutput
+from metal_plugin.worker.async_output import AsyncOutput
 from tests.support.architectures import config_for
 from tests.support.dry import decoding, dry_device, dry_engine, hollow_module, in_export
 from tests.support.real_shapes import MODELS
@@ -68,7 +68,7 @@ def test_a_step_waits_once_and_only_after_it_submits_the_next(model_type):
         with (
             dry_device() as device,
             dry_engine(config_for(model_type)) as running,
-            mock.patch.object(StepOutput, "_logprobs", return_value=None),  # submitted with tokens
+            mock.patch.object(AsyncOutput, "_logprobs", return_value=None),  # submitted with tokens
         ):
             for settings in SETTINGS:
                 step = decoding(running, 3, 20, **settings)

@@ -14,12 +14,12 @@ import pytest
 from vllm import EngineArgs, SamplingParams
 from vllm.exceptions import VLLMValidationError
 
+from metal_plugin.arrays import weight_bytes
 from metal_plugin.kernels import jobs
+from metal_plugin.loader import ModelLoader
 from metal_plugin.memory import device, pressure
-from metal_plugin.models.loading import weight_bytes
-from metal_plugin.parallel.ranks import ALONE
-from metal_plugin.parallel.share import Share
-from metal_plugin.worker.preparing import prepare_model
+from metal_plugin.models.checkpoint import open_checkpoint
+from metal_plugin.parallel.shard import Shard
 from tests.support import scenarios
 from tests.support.backends import BACKENDS
 from tests.support.engine import DEFAULTS, engine, prompt
@@ -76,7 +76,7 @@ def test_nothing_is_retained_from_step_to_step(checkpoint, backend):
             llm_engine.step()
             if step in (100, 2000):
                 mx.synchronize()
-                assert jobs._partitioned.cache_info().currsize <= 8
+                tables = jobs._partitioned.cache_info()
                 jobs._partitioned.cache_clear()
                 gc.collect()
                 arrays = {
@@ -93,6 +93,8 @@ def test_nothing_is_retained_from_step_to_step(checkpoint, backend):
     (arrays, edges, active), (later_arrays, later_edges, later_active) = seen
     assert later_arrays <= arrays
     assert later_edges == edges
+    if backend != "portable":  # The table of jobs is built anew only at a new block or partition.
+        assert 0 < tables.misses < 190 and tables.hits > 1500
     assert later_active - active < 2**20  # The portable storage holds one layer's context.
 
 
@@ -212,7 +214,7 @@ def test_loading_never_holds_the_weights_twice(checkpoint):
     before, limit = mx.get_active_memory(), mx.set_cache_limit(2**32)
     gc.disable()
     try:
-        model = prepare_model(folder, device.read_device(), Share(ALONE), config)
+        model = ModelLoader(config).load(open_checkpoint(folder), device.read_device(), Shard())
         held = mx.get_peak_memory() + mx.get_cache_memory() - before
     finally:
         gc.enable()

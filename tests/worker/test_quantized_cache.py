@@ -1,5 +1,6 @@
 """--kv-cache-dtype, through the real engine."""
 
+import gc
 from unittest import mock
 
 import mlx.core as mx
@@ -19,7 +20,7 @@ def rounding(kind, bits):
     update = kind.update_and_fetch
 
     def rounded(self, keys, values):
-        groups = PageFormat(1, keys.shape[-1], values.shape[-1], keys.dtype, bits).groups
+        groups = PageFormat(1, keys.shape[-1], values.shape[-1], keys.dtype, bits).quant_group_sizes
         return update(self, quantized(keys, bits, groups[0]), quantized(values, bits, groups[1]))
 
     return mock.patch.object(kind, "update_and_fetch", rounded)
@@ -46,9 +47,11 @@ def test_logits_are_mlx_lms_on_rounded_keys(checkpoint, name, dtype, backend):
 def test_the_same_memory_holds_more_tokens(checkpoint, backend):
     def tokens_held(dtype):
         options = {"kv_cache_dtype": dtype, "kv_cache_memory_bytes": 2**25, "dtype": "bfloat16"}
+        gc.collect()
         before = mx.get_active_memory()
         with engine(checkpoint("qwen3", head_dim=128), backend, **options) as running:
-            assert mx.get_active_memory() - before < 1.05 * 2**25 + running.worker.plan.weights
+            held = mx.get_active_memory() - before
+            assert 0.9 * 2**25 < held < 1.05 * 2**25 + running.worker.plan.weights
             return running.core.vllm_config.cache_config.num_gpu_blocks
 
     plain, eight, four = map(tokens_held, ("auto", *KV_BITS))

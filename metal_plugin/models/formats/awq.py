@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.utils import _transform_awq_weights
 
+from metal_plugin import upstream
 from metal_plugin.hooks import Conversion, Weights, hookimpl
 from metal_plugin.models.formats.common import (
     affine_layer,
@@ -36,6 +36,6 @@ def metal_checkpoint_format(config: dict[str, Any]) -> Conversion | None:
 def _convert(group_size: int, layer: Weights) -> Weights:
     """Repack one layer with mlx-lm's converter, which computes the biases in the scales' type."""
     layer["scales"] = layer["scales"].astype(mx.float32)
-    parts, _ = _transform_awq_weights({f".{name}": layer[name] for name in layer}, {})
+    parts = upstream.unpack_awq_weights({f".{name}": layer[name] for name in layer})
     layer = {name.removeprefix("."): tensor for name, tensor in parts.items()}
     return layer | affine_layer(layer["weight"], layer["scales"], layer["biases"], 4, group_size)

@@ -2,24 +2,27 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from metal_plugin.hooks import Conversion, Weights
+from metal_plugin.models.configs import Config
 from metal_plugin.models.sources import model_classes
 
 _FIRST_EXPERT = re.compile(r"(.*)\.experts\.0\.(\w+)\.(\w+)")
 
 
 def converting_classes(
-    conversion: Conversion, dtype: mx.Dtype, config: dict[str, Any]
-) -> tuple[Callable[[Any], nn.Module], type]:
-    """For `load_model`'s `get_model_classes`. The model keeps its own class."""
+    conversion: Conversion, dtype: mx.Dtype, config: Config
+) -> tuple[Callable[[object], nn.Module], type]:
+    """Return model classes for `load_model`, whose `sanitize` first converts the weights.
+
+    The model keeps its own class, and its own `sanitize` from the second call on.
+    """
     model_class, args_class = model_classes(config)
 
-    def build(args: Any) -> nn.Module:
+    def build(args: object) -> nn.Module:
         module = model_class(args)
 
         def sanitize(stored: Weights) -> Weights:
@@ -40,8 +43,8 @@ def converting_classes(
     return build, args_class
 
 
-def _dequantize_latent_projections(weights: Weights, config: dict[str, Any]) -> None:
-    """`sanitize` would round MLA's small `kv_b_proj` a second time, along its other axis."""
+def _dequantize_latent_projections(weights: Weights, config: Config) -> None:
+    """Dequantize MLA's small `kv_b_proj`, which `sanitize` would round again on its other axis."""
     for name in [name for name in weights if name.endswith(".kv_b_proj.biases")]:
         prefix, inputs = name.removesuffix("biases"), config["kv_lora_rank"]
         words, scales, biases = (weights.pop(prefix + p) for p in ("weight", "scales", "biases"))
@@ -50,7 +53,7 @@ def _dequantize_latent_projections(weights: Weights, config: dict[str, Any]) -> 
 
 
 def _stack_experts(weights: Weights, modules: dict[str, nn.Module]) -> None:
-    """Some models' `sanitize` stacks the experts' weights and not their scales, or neither."""
+    """Stack the experts' tensors that `sanitize` left apart: in some models the scales, or all."""
     for match in filter(None, map(_FIRST_EXPERT.fullmatch, list(weights))):
         block, projection, part = match.groups()
         if (target := f"{block}.switch_mlp.{projection}") in modules:

@@ -12,8 +12,9 @@ import yaml
 from vllm.logger import configure_logging_from_args
 
 from metal_plugin.log import logger
+from metal_plugin.network import LOOPBACK
 from metal_plugin.platform.process import interrupt_start_up
-from metal_plugin.platform.serving.network import LOOPBACK, report_host
+from metal_plugin.platform.serving.network import report_host
 
 # Boolean flags that are off by default in vLLM, and that the plugin turns on.
 _ON_BY_DEFAULT = {"enable-prompt-tokens-details", "enable-auto-tool-choice"}

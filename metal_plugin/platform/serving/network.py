@@ -1,13 +1,11 @@
 """Tells the user who can reach the server."""
 
 from argparse import Namespace
-from ipaddress import ip_address
 
 from vllm import envs
 
 from metal_plugin.log import logger
-
-LOOPBACK = "127.0.0.1"
+from metal_plugin.network import is_loopback
 
 
 def report_host(args: Namespace) -> None:
@@ -26,11 +24,3 @@ def report_host(args: Namespace) -> None:
             "use the model. Pass --api-key KEY, or leave --host out.",
             args.host,
         )
-
-
-def is_loopback(host: str | None) -> bool:
-    """Return whether `host` is "localhost" or a loopback address. No name is resolved."""
-    try:
-        return ip_address(host or "").is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -11,16 +11,14 @@ from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
-
 from metal_plugin.log import logger
 from metal_plugin.platform.serving.chat import Chat
+from metal_plugin.upstream import hoists_system_messages
 
 # Two conversations to try a template on, without and with reminders. The texts are numbered so
 # that their order can be read from the rendered prompt.
 _PLAIN = [("system", "<0>"), ("user", "<1>"), ("assistant", "<2>"), ("user", "<3>")]
 _REMINDED = [*_PLAIN, ("system", "<4>"), ("assistant", "<5>"), ("system", "<6>"), ("user", "<7>")]
-_vllm_hoists = AnthropicServingMessages._detect_merge_inline_system
 
 
 def keep_reminders_in_place(args: Namespace, chat: Chat) -> None:
@@ -31,7 +29,7 @@ def keep_reminders_in_place(args: Namespace, chat: Chat) -> None:
     if not chat.template:
         return
     in_place = _keeps_order(chat, chat.template)
-    if in_place and not _vllm_hoists(chat.template):
+    if in_place and not hoists_system_messages(chat.template):
         return
     template = _with_guard(chat.template if in_place else _with_folding(chat.template))
     if args.chat_template is not None:
@@ -39,7 +37,7 @@ def keep_reminders_in_place(args: Namespace, chat: Chat) -> None:
     elif chat.template != chat.template_without_tools:
         obstacle = "the model has a second template for tools"
     elif (
-        _vllm_hoists(template)
+        hoists_system_messages(template)
         or not _keeps_order(chat, template)
         or chat.render(template, *_PLAIN) != chat.render(chat.template, *_PLAIN)
     ):

@@ -1,0 +1,191 @@
+"""A feature's life cycle. Each class lists its hooks in the order in which they are called."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+from transformers import PreTrainedConfig
+from vllm.config import VllmConfig
+from vllm.inputs import EngineInput
+from vllm.lora.request import LoRARequest
+from vllm.pooling_params import PoolingParams
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.outputs import AsyncModelRunnerOutput
+
+from metal_plugin.cache.layers import Layer
+from metal_plugin.cache.pool import KVPool
+from metal_plugin.cache.profile import MemoryProfile
+from metal_plugin.forward_context import ForwardContext
+from metal_plugin.input_batch import InputBatch
+from metal_plugin.loader import ModelLoader
+from metal_plugin.memory.device import Device
+from metal_plugin.models.checkpoint import Checkpoint
+from metal_plugin.models.configs import Config
+from metal_plugin.models.interface import Model
+from metal_plugin.step import DraftTokens, EncoderInputs, RequestState, Step
+from metal_plugin.upstream import RequestOrigin
+
+
+class ParsedConfig(NamedTuple):
+    """A checkpoint's config, just after our parser has read it and before vLLM looks at it."""
+
+    model: str  # A folder or a Hugging Face id.
+    revision: str | None
+    saved: Config  # `config.json`, as it was saved.
+    hf_config: PreTrainedConfig
+    hf_overrides: Config
+
+
+class Feature(ABC):
+    """A feature of one engine. Every hook but `is_enabled` and `load` does nothing by default.
+
+    The front end makes an instance whenever it needs a hook, so nothing that is stored there
+    reaches the worker. The worker's instance lives as long as the worker, through any sleep.
+    """
+
+    # These run in the front end.
+
+    @staticmethod
+    def register_models(parsed: ParsedConfig, text_model: type) -> None:
+        """Tell vLLM's registry what the checkpoint can do, if that is more than generate text.
+
+        This runs for every feature, since no `VllmConfig` exists yet. `text_model` is the class
+        that is registered so far.
+        """
+
+    @staticmethod
+    @abstractmethod
+    def is_enabled(vllm_config: VllmConfig) -> bool:
+        """Return whether the flags or the model ask for this feature."""
+
+    def __init__(self, vllm_config: VllmConfig) -> None:
+        self.vllm_config, self.model_config = vllm_config, vllm_config.model_config
+
+    def check_and_update_config(self) -> None:
+        """Refuse what cannot be served, and set defaults. The engine's process runs this again."""
+
+    def validate_request(
+        self, inputs: EngineInput, params: SamplingParams | PoolingParams, origin: RequestOrigin
+    ) -> None:
+        """Raise `VLLMValidationError` for a request that would fail in a step, where it cannot."""
+
+    # These run in the worker. The front end and the doctor also use those that need no weights.
+
+    def model_loader(self) -> ModelLoader | None:
+        """Return a loader, if the served model is not a text generator."""
+        return None
+
+    @abstractmethod
+    def load(self, model: Model, checkpoint: Checkpoint, device: Device) -> "LoadedFeature | None":
+        """Load the feature's weights and install its interceptors, at start-up and on waking.
+
+        Returns None if it turns out that the feature has no part in the steps.
+        """
+
+    def sketch_modules(self) -> Sequence[nn.Module]:
+        """Return what `load` would load, with lazy random weights, for a plan without weights."""
+        return ()
+
+    def add_memory_needs(self, profile: MemoryProfile) -> MemoryProfile:
+        """Add what the feature needs besides its modules' weights and its cache layers."""
+        return profile
+
+    def supported_tasks(self) -> tuple[str, ...]:
+        """Return vLLM's tasks that take the place of `generate`, if any."""
+        return ()
+
+    def release(self) -> None:
+        """Free any arrays that are kept outside the `LoadedFeature`, as the worker falls asleep."""
+
+    def shutdown(self) -> None:
+        """Delete whatever would outlive the process."""
+
+
+class LoadedFeature:
+    """A feature's weights, its state for running requests, and its part of a step.
+
+    The runner drops it to sleep. vLLM aborts or preempts every request first, so none needs to
+    survive that.
+    """
+
+    modules: Sequence[nn.Module] = ()  # The memory plan counts their weights.
+    layers: Sequence[Layer] = ()  # Their pages follow the model's in the pool.
+
+    def remove_request(self, req_id: str, finished: bool) -> None:
+        """Forget a request, which may be unknown. If it has not finished, it will come back."""
+
+    def add_request(self, request: RequestState, data: NewRequestData) -> None:
+        """Take on a new or resumed request."""
+
+    def execute_encoder(self, inputs: EncoderInputs) -> None:
+        """Follow the scheduler's encoder cache. This runs in every step, even an empty one."""
+
+    def prepare_inputs(self, step: Step, batch: InputBatch, context: ForwardContext) -> InputBatch:
+        """Put the feature's record for its interceptors in `context`, and return the batch to run.
+
+        `batch` is the step's, as the features before this one have left it.
+        """
+        return batch
+
+    def reset_encoder_cache(self) -> None:
+        """Answer the worker's call of the same name."""
+
+    def release_late_interaction_query_cache(self, query_keys: list[str]) -> None:
+        """Answer the worker's call of the same name."""
+
+
+# Takes the number of drafts that were accepted for each request that sampled in a step.
+OnSettled = Callable[[dict[RequestState, int]], None]
+
+
+class Speculator(LoadedFeature, ABC):
+    """A feature that adds draft tokens to a step. The runner verifies them as ordinary rows."""
+
+    @abstractmethod
+    def choose_num_drafts(
+        self, reserved: dict[RequestState, int], num_reqs: int, num_tokens: int
+    ) -> dict[RequestState, int]:
+        """Return how many drafts are worth making for each request, given its `reserved` rows.
+
+        `num_reqs` and `num_tokens` are the step's size without drafts. The previous step may
+        still be running. If the result is not empty, the runner waits for it and calls `propose`.
+        """
+
+    @abstractmethod
+    def propose(self, num_drafts: dict[RequestState, int], pool: KVPool) -> DraftTokens:
+        """Return at most that many drafts for each request."""
+
+    @abstractmethod
+    def observe(
+        self, step: Step, context: ForwardContext, sampled_token_ids: mx.array, pool: KVPool
+    ) -> OnSettled:
+        """Follow a step that was just submitted. Returns what to call once its tokens are read."""
+
+
+class Pooler(LoadedFeature, ABC):
+    """A feature that makes a step's output from the hidden states, in place of sampling."""
+
+    @abstractmethod
+    def make_output(
+        self, step: Step, hidden_states: mx.array, pool: KVPool
+    ) -> AsyncModelRunnerOutput:
+        """Submit the step to the device, and return its output without waiting."""
+
+
+class LoRAManager(ABC):
+    """A feature that answers the worker's calls about LoRA adapters, awake or asleep."""
+
+    @abstractmethod
+    def add_lora(self, lora_request: LoRARequest) -> bool: ...
+
+    @abstractmethod
+    def remove_lora(self, lora_id: int) -> bool: ...
+
+    @abstractmethod
+    def pin_lora(self, lora_id: int) -> bool: ...
+
+    @abstractmethod
+    def list_loras(self) -> set[int]: ...

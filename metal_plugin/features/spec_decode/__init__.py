@@ -1,0 +1,1 @@
+"""Speculative decoding: drafts from a cheaper source, which a step verifies as ordinary rows."""

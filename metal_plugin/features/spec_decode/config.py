@@ -1,0 +1,49 @@
+"""Refuses, at start-up, a --speculative-config that the worker cannot follow."""
+
+from dataclasses import fields
+
+from vllm.config import SpeculativeConfig, VllmConfig
+
+from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS
+from metal_plugin.models.families.mtp import check_head
+from metal_plugin.models.hf_config import checkpoint_config, saved_config
+from metal_plugin.models.loading import check_config
+from metal_plugin.parallel.config import refuse_with_shards
+
+_METHODS = ("ngram", "draft_model", "mtp")
+# These fields of SpeculativeConfig must keep their defaults.
+_REFUSED = (
+    *("quantization", "moe_backend", "attention_backend", "kv_cache_dtype", "draft_load_config"),
+    *("rejection_sample_method", "enable_adaptive_verification", "prefill_context_kv_only"),
+    *("index_share_for_mtp_iteration", "draft_lm_head_quantization", "speculator_options"),
+    "use_local_argmax_reduction",
+)
+
+
+def check_speculative_config(vllm_config: VllmConfig) -> None:
+    spec_config = vllm_config.speculative_config
+    if (method := spec_config.custom_method or spec_config.method) not in _METHODS:
+        raise ValueError(
+            f"metal-plugin does not support the method {method} in --speculative-config. "
+            f"These work: {', '.join(_METHODS)}."
+        )
+    for field in fields(SpeculativeConfig):
+        if field.name in _REFUSED and getattr(spec_config, field.name) != field.default:
+            raise ValueError(
+                f"metal-plugin does not support {field.name} in --speculative-config. Leave it out."
+            )
+    max_drafts = min(MAX_DECODE_TOKENS, vllm_config.cache_config.block_size) - 1
+    if spec_config.num_speculative_tokens > max_drafts:
+        raise ValueError(
+            f"num_speculative_tokens is {spec_config.num_speculative_tokens}, and a step checks "
+            f"at most {max_drafts} drafts for a request. Lower it."
+        )
+    draft_config = spec_config.draft_model_config
+    if method == "mtp":
+        check_head(saved_config(draft_config), checkpoint_config(vllm_config.model_config))
+    elif method == "draft_model":
+        check_config(saved_config(draft_config), draft_config.trust_remote_code)
+    if vllm_config.parallel_config.tensor_parallel_size == 1:
+        refuse_with_shards(vllm_config, "--speculative-config")
+    elif method != "ngram":
+        refuse_with_shards(vllm_config, "--speculative-config, other than ngram")

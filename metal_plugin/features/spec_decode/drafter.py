@@ -1,0 +1,87 @@
+"""What the sources of drafts have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from metal_plugin.cache.layers import Layer
+from metal_plugin.cache.pool import KVPool
+from metal_plugin.features.spec_decode.pacing import Acceptance
+from metal_plugin.forward_context import ForwardContext
+from metal_plugin.sampling.draw import draw
+from metal_plugin.step import RequestState, Step
+
+
+@dataclass(slots=True, eq=False)
+class DraftState:
+    """What speculation keeps for one running request.
+
+    When the request drafts, its last token is at `num_computed_tokens`, and is the next input.
+    """
+
+    request: RequestState
+    acceptance: Acceptance = field(default_factory=Acceptance)
+    token_bytes: bytearray = field(default_factory=bytearray)  # Its tokens, for n-gram searches.
+    # What `Drafter.observe` returned for the request's latest step, and the row of that array
+    # which belongs to its last accepted token.
+    hidden_states: tuple[mx.array, int] | None = None
+
+
+NumDrafts = dict[DraftState, int]  # The counts are in descending order.
+Drafts = dict[DraftState, mx.array]
+
+
+class Drafter(ABC):
+    modules: Sequence[nn.Module] = ()
+    layers: Sequence[Layer] = ()  # The drafter's caches, which follow the target's in the pool.
+    cost = 0.0  # The time of one draft, as a share of one pass of the target.
+    # Whether to sample with the noise that the target will use, or to take the likeliest token.
+    shares_noise = False
+
+    def may_propose(self, state: DraftState) -> bool:
+        """Return False if `propose` would find nothing. The last token may still be unknown."""
+        return True
+
+    @abstractmethod
+    def propose(self, num_drafts: NumDrafts, pool: KVPool) -> Drafts:
+        """Return at most that many drafts for each request."""
+
+    def observe(
+        self, step: Step, context: ForwardContext, sampled_token_ids: mx.array, pool: KVPool
+    ) -> mx.array | None:
+        """Follow a step of the target, whose `context` holds its hidden states.
+
+        A drafter may return a hidden state to draft from for each of the sampled tokens.
+        """
+        return None
+
+    def sample(self, logits: mx.array, states: Sequence[DraftState], index: int) -> mx.array:
+        """Return each request's draft number `index`, counted from 0, given its row of logits."""
+        if not self.shares_noise:
+            return mx.argmax(logits, axis=-1).astype(mx.int32)
+        requests = [state.request for state in states]
+        positions = [request.num_computed_tokens + 1 + index for request in requests]
+        return draw(logits, [request.sampling.draw_params for request in requests], positions)
+
+
+def rounds(num_drafts: NumDrafts) -> list[list[DraftState]]:
+    """Return the requests that draft in each round. Each list is a prefix of the one before."""
+    return [
+        [state for state, count in num_drafts.items() if count > index]
+        for index in range(max(num_drafts.values()))
+    ]
+
+
+def last_token_ids(num_drafts: NumDrafts) -> mx.array:
+    return mx.array([state.request.token_ids[-1] for state in num_drafts])
+
+
+def by_request(num_drafts: NumDrafts, by_round: Sequence[mx.array]) -> Drafts:
+    """Regroup the tokens that each round gave into the drafts of each request."""
+    return {
+        state: mx.concatenate([token_ids[row : row + 1] for token_ids in by_round[:count]])
+        for row, (state, count) in enumerate(num_drafts.items())
+    }

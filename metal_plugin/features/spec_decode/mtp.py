@@ -1,0 +1,100 @@
+"""Drafts with a head that continues from the target's own hidden state."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from metal_plugin.cache.pool import KVPool
+from metal_plugin.features.spec_decode.drafter import (
+    Drafter,
+    Drafts,
+    DraftState,
+    NumDrafts,
+    by_request,
+    last_token_ids,
+    rounds,
+)
+from metal_plugin.forward_context import ForwardContext
+from metal_plugin.input_batch import InputBatch, Span
+from metal_plugin.models.families.mtp_heads import AssistantHead, MtpHead
+from metal_plugin.step import Step
+
+
+class MtpDrafter(Drafter):
+    """Drafts with a head whose cache holds, at p, the target's state at p and token p + 1."""
+
+    def __init__(self, head: MtpHead, vocab_size: int) -> None:
+        self._head, self.modules, self.layers = head, [head.module], head.layers
+        self._vocab_size = vocab_size
+
+    def propose(self, num_drafts: NumDrafts, pool: KVPool) -> Drafts:
+        # The head has already run on the last accepted token, so the first draft needs no pass.
+        hidden_states, drafts = _latest_hidden_states(num_drafts), list[mx.array]()
+        for index, states in enumerate(rounds(num_drafts)):
+            if index:
+                batch = _one_row_each(states, index - 1, drafts[-1])
+                hidden_states = hidden_states[: len(states)]
+                hidden_states = self._head.forward(batch, batch.input_ids, hidden_states, pool)
+            logits = self._head.compute_logits(hidden_states)[:, : self._vocab_size]
+            drafts.append(self.sample(logits, states, index))
+            pool.storage.submit(drafts[-1])
+        return by_request(num_drafts, drafts)
+
+    def observe(
+        self, step: Step, context: ForwardContext, sampled_token_ids: mx.array, pool: KVPool
+    ) -> mx.array:
+        """Run the head on every row of the step, with the token that follows that row.
+
+        For a row with logits, that is its sampled token. If the next draft is accepted they are
+        the same, and if it is rejected, the rows after it are written again later.
+        """
+        batch, hidden_states = step.batch, context.hidden_states
+        assert hidden_states is not None
+        if len(sampled_token_ids) == batch.num_tokens:
+            return self._head.forward(batch, sampled_token_ids[:, None], hidden_states, pool)
+        known: list[int] = []
+        for span, request in zip(batch.spans, step.requests, strict=True):
+            start = span.num_computed_tokens + 1
+            following = request.token_ids[start : start + span.query_len]
+            known += following + [0] * (span.query_len - len(following))
+        next_token_ids, rows = mx.array(known), mx.array(batch.logits_indices)
+        if len(sampled_token_ids):
+            next_token_ids[rows] = sampled_token_ids
+        return self._head.forward(batch, next_token_ids[:, None], hidden_states, pool)[rows]
+
+
+class AssistantDrafter(Drafter):
+    """Drafts with a head that reads the target's cache, always at its last computed position."""
+
+    def __init__(self, head: AssistantHead, vocab_size: int) -> None:
+        self._head, self.modules, self._vocab_size = head, [head.module], vocab_size
+
+    def propose(self, num_drafts: NumDrafts, pool: KVPool) -> Drafts:
+        hidden_states, columns = _latest_hidden_states(num_drafts), [last_token_ids(num_drafts)]
+        for index, states in enumerate(rounds(num_drafts)):
+            batch = _one_row_each(states, -1, columns[-1])
+            hidden_states, logits = self._head.forward(batch, hidden_states[: len(states)], pool)
+            columns.append(self.sample(logits[:, : self._vocab_size], states, index))
+            pool.storage.submit(columns[-1])
+        return by_request(num_drafts, columns[1:])
+
+    def observe(
+        self, step: Step, context: ForwardContext, sampled_token_ids: mx.array, pool: KVPool
+    ) -> mx.array:
+        hidden_states = context.hidden_states
+        assert hidden_states is not None
+        if len(sampled_token_ids) == step.batch.num_tokens:
+            return hidden_states
+        return hidden_states[mx.array(step.batch.logits_indices)]
+
+
+def _latest_hidden_states(num_drafts: NumDrafts) -> mx.array:
+    kept = filter(None, (state.hidden_states for state in num_drafts))
+    return mx.stack([hidden_states[row] for hidden_states, row in kept])
+
+
+def _one_row_each(states: Sequence[DraftState], offset: int, token_ids: mx.array) -> InputBatch:
+    """Return a batch with one token for each request, at `offset` from its next position."""
+    requests = [state.request for state in states]
+    spans = [Span(r.num_computed_tokens + offset, 1, r.block_tables, 0) for r in requests]
+    return InputBatch.pack(spans, token_ids[: len(spans)], [1] * len(spans), has_new=False)

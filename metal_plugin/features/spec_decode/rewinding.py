@@ -1,0 +1,111 @@
+"""Rewinds recurrent layers past rejected drafts.
+
+Attention can simply overwrite a rejected draft's keys, but a recurrent state has absorbed it. So a
+step with drafts stores no state. Once the step's tokens are known, each recurrent module runs again
+on the accepted ones. That run reads no weights: the module is causal, so each projection's output
+for those tokens is what it was the first time, and is taken from a tape.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from metal_plugin.forward_context import ForwardContext, RecurrentCall, get_feature_input
+from metal_plugin.interception import ModuleCall, Order, intercept
+from metal_plugin.models.comparison import TOKEN_IDS, DummyRun, logits_error
+from metal_plugin.models.seam import DecoderModel, Tier
+
+_ROUNDING = 0.1
+
+
+@dataclass
+class _Tape:
+    """The forward context's record while a recurrent module runs on spans with drafts."""
+
+    # By the id of each projection: its output in each call, and in a second run what it returns.
+    recorded: dict[int, list[mx.array]] = field(default_factory=dict)
+    replayed: dict[int, mx.array] = field(default_factory=dict)
+
+
+class _RecordedCall(NamedTuple):
+    call: RecurrentCall
+    spans: range
+    query_len: int
+    context: ForwardContext
+    tape: _Tape
+
+
+class Rewinder:
+    """Holds one step's calls of recurrent modules, until it is known which drafts were accepted."""
+
+    def __init__(self, spans: frozenset[int]) -> None:
+        self.spans = spans  # These spans end in drafts.
+        self._calls: list[_RecordedCall] = []
+
+    def record(
+        self, call: RecurrentCall, spans: range, query_len: int, context: ForwardContext
+    ) -> object:
+        tape = _Tape()
+        self._calls.append(_RecordedCall(call, spans, query_len, context, tape))
+        return call(spans, 0, context.with_input(_Tape, tape))
+
+    def store_state(self, span: int, num_tokens: int) -> None:
+        """Store, in every recurrent layer, the state after a span's first `num_tokens` tokens."""
+        for call, spans, query_len, context, tape in self._calls:
+            if span not in spans:
+                continue
+            row = span - spans.start
+            # A module that loops over its tokens calls a projection several times. Such a
+            # projection is left off the tape, and runs again.
+            replayed = {
+                key: output[row : row + 1, :num_tokens]
+                for key, (output, *later) in tape.recorded.items()
+                if not later and output.shape[:2] == (len(spans), query_len)
+            }
+            call(range(span, span + 1), num_tokens, context.with_input(_Tape, _Tape({}, replayed)))
+
+    def close(self) -> None:
+        """Free the step's activations, which a cycle through the calls' contexts would keep."""
+        self._calls.clear()
+
+
+def enable_rewinding(model: DecoderModel) -> None:
+    """Make a model's recurrent layers rewindable, and raise if a trial shows that they are not."""
+    if not model.trace.recurrent:
+        return
+    for recurrent in model.trace.recurrent:
+        for inner in recurrent.modules():
+            if isinstance(inner, nn.Linear | nn.QuantizedLinear):
+                intercept(inner, partial(_taped_projection, id(inner)), Order.FEATURE)
+    if model.tier is not Tier.PAGED or (
+        logits_error(_trial(model, num_rejected=2), _trial(model, num_rejected=0)) > _ROUNDING
+    ):
+        raise ValueError(
+            "metal-plugin cannot rewind this model's recurrent state, which speculation needs. "
+            "Start without --speculative-config."
+        )
+
+
+def _taped_projection(key: int, original: ModuleCall, x: mx.array) -> mx.array:
+    if (tape := get_feature_input(_Tape)) is None:
+        return original(x)
+    if key in tape.replayed:
+        return tape.replayed[key]
+    output = original(x)
+    tape.recorded.setdefault(key, []).append(output)
+    return output
+
+
+def _trial(model: DecoderModel, num_rejected: int) -> mx.array:
+    """Return the logits after five tokens, with rejected drafts after the fourth."""
+    run, rewinder = DummyRun(model), Rewinder(frozenset([0] if num_rejected else []))
+    run.step(TOKEN_IDS[:2])
+    drafts = TOKEN_IDS[5 : 5 + num_rejected]
+    run.step([*TOKEN_IDS[2:4], *drafts], ForwardContext(deferred_states=rewinder))
+    rewinder.store_state(0, 2)
+    rewinder.close()
+    run.num_computed_tokens[0] -= num_rejected
+    return run.step(TOKEN_IDS[4:5])

@@ -1,0 +1,103 @@
+"""Speculation's part of a step: it decides who drafts and how far, and learns from the outcome."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import mlx.core as mx
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import NewRequestData
+
+from metal_plugin.cache.layers import Layer, StateLayer
+from metal_plugin.cache.pool import KVPool
+from metal_plugin.features.interface import OnSettled, Speculator
+from metal_plugin.features.spec_decode.drafter import Drafter, DraftState
+from metal_plugin.features.spec_decode.pacing import MAX_ROWS
+from metal_plugin.features.spec_decode.rewinding import Rewinder
+from metal_plugin.forward_context import ForwardContext
+from metal_plugin.input_batch import InputBatch
+from metal_plugin.step import DraftTokens, RequestState, Step
+
+
+class PacedSpeculator(Speculator):
+    def __init__(
+        self, drafter: Drafter, target_layers: Sequence[Layer], vllm_config: VllmConfig
+    ) -> None:
+        self.drafter, self.modules, self.layers = drafter, drafter.modules, drafter.layers
+        self._vllm_config = vllm_config
+        layers = (*target_layers, *drafter.layers)
+        self._has_recurrent_layers = any(isinstance(layer, StateLayer) for layer in layers)
+        self._states: dict[str, DraftState] = {}
+
+    def remove_request(self, req_id: str, finished: bool) -> None:
+        self._states.pop(req_id, None)
+
+    def add_request(self, request: RequestState, data: NewRequestData) -> None:
+        self._states[request.req_id] = DraftState(request)
+
+    def choose_num_drafts(
+        self, reserved: dict[RequestState, int], num_reqs: int, num_tokens: int
+    ) -> dict[RequestState, int]:
+        spare_rows = (MAX_ROWS - num_tokens) // max(len(reserved), 1)
+        if spare_rows <= 0:
+            return {}
+        counts = {}
+        for request, num_reserved in reserved.items():
+            state = self._states[request.req_id]
+            limit = min(num_reserved, spare_rows, self._max_drafts(request))
+            count = state.acceptance.best_num_drafts(limit, num_reqs, self.drafter.cost)
+            if count and self.drafter.may_propose(state):
+                counts[request] = count
+        return dict(sorted(counts.items(), key=lambda item: -item[1]))
+
+    def propose(self, num_drafts: dict[RequestState, int], pool: KVPool) -> DraftTokens:
+        counts = {self._states[request.req_id]: count for request, count in num_drafts.items()}
+        return {state.request: ids for state, ids in self.drafter.propose(counts, pool).items()}
+
+    def prepare_inputs(self, step: Step, batch: InputBatch, context: ForwardContext) -> InputBatch:
+        if step.draft_token_ids:
+            spans = frozenset(map(step.requests.index, step.draft_token_ids))
+            context.deferred_states = Rewinder(spans)
+        return batch
+
+    def observe(
+        self, step: Step, context: ForwardContext, sampled_token_ids: mx.array, pool: KVPool
+    ) -> OnSettled:
+        hidden_states = self.drafter.observe(step, context, sampled_token_ids, pool)
+        states = [self._states[request.req_id] for request in step.first_logits_row]
+        rewinder = context.deferred_states
+        assert rewinder is None or isinstance(rewinder, Rewinder)
+        return partial(_settle, step, states, hidden_states, rewinder)
+
+    def _max_drafts(self, request: RequestState) -> int:
+        """Return the most drafts that would be valid for a request in its next step."""
+        params, num_tokens = request.sampling.params, request.num_computed_tokens + 1
+        # Only the asynchronous scheduler asks for the drafts before it makes a grammar's masks.
+        is_async = self._vllm_config.scheduler_config.async_scheduling
+        if params.structured_outputs is not None and not is_async:
+            return 0
+        max_model_len = self._vllm_config.speculative_config.draft_model_config.max_model_len
+        limit = min(max_model_len, request.sampling.prompt_len + params.max_tokens - 1) - num_tokens
+        # The prefix cache takes a recurrent state at the end of a block, so drafts stop there.
+        cache_config = self._vllm_config.cache_config
+        if self._has_recurrent_layers and cache_config.enable_prefix_caching:
+            return min(limit, -num_tokens % cache_config.block_size)
+        return limit
+
+
+def _settle(
+    step: Step,
+    states: list[DraftState],
+    hidden_states: mx.array | None,
+    rewinder: Rewinder | None,
+    num_accepted: dict[RequestState, int],
+) -> None:
+    for state in states:
+        request, accepted = state.request, num_accepted[state.request]
+        num_drafted = len(step.draft_token_ids.get(request, ()))
+        state.acceptance.observe(num_drafted, accepted)
+        if hidden_states is not None:
+            state.hidden_states = (hidden_states, step.first_logits_row[request] + accepted)
+        if rewinder and num_drafted:
+            rewinder.store_state(step.requests.index(request), 1 + accepted)
+    if rewinder:
+        rewinder.close()

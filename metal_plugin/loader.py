@@ -1,0 +1,117 @@
+"""Takes a language model from its checkpoint to a `Model` that is ready for steps."""
+
+import time
+
+import mlx.core as mx
+import mlx.nn as nn
+from vllm.config import VllmConfig
+
+import shim_torch
+from metal_plugin.arrays import weight_bytes
+from metal_plugin.cache.layers import AttentionLayer
+from metal_plugin.cache.profile import MemoryProfile
+from metal_plugin.cache.quantized import with_cache_dtype
+from metal_plugin.log import logger
+from metal_plugin.memory.device import Device, gib
+from metal_plugin.memory.plan import check_weights_fit
+from metal_plugin.models.checkpoint import Checkpoint
+from metal_plugin.models.comparison import DummyRun
+from metal_plugin.models.hf_config import checkpoint_config, saved_config
+from metal_plugin.models.interface import Model
+from metal_plugin.models.loading import build_module, check_config, read_weights
+from metal_plugin.models.probe import check_causal, probe_model
+from metal_plugin.models.prompt_embeds import enable_prompt_embeds
+from metal_plugin.models.seam import DecoderModel, Tier
+from metal_plugin.models.sketch import sketch_module
+from metal_plugin.models.speedups import speed_up_if_exact
+from metal_plugin.models.tracing import trace_model
+from metal_plugin.parallel.shard import Shard
+
+_HIDDEN_COPIES = 64  # This estimates a token's activations where no model is loaded to measure.
+
+
+class ModelLoader:
+    """Loads a text generator. A feature that serves another kind of model has a subclass."""
+
+    def __init__(self, vllm_config: VllmConfig) -> None:
+        self.vllm_config, self.model_config = vllm_config, vllm_config.model_config
+        self.config = checkpoint_config(self.model_config)
+        self.dtype = shim_torch.mlx_dtype(self.model_config.dtype)
+
+    def check_config(self) -> None:
+        """Refuse a model that cannot be loaded, before its weights are downloaded."""
+        check_config(self.config, self.model_config.trust_remote_code)
+
+    def sketch(self) -> nn.Module:
+        """Return the module with lazy random weights, to learn its size from the config alone."""
+        return sketch_module(self.config, self.dtype)
+
+    def build(self, checkpoint: Checkpoint) -> nn.Module:
+        """Return the module with the checkpoint's weights, which are not read yet."""
+        overrides, trusted = self.model_config.hf_overrides, self.model_config.trust_remote_code
+        return build_module(checkpoint, self.dtype, overrides, trusted)
+
+    def load(self, checkpoint: Checkpoint, device: Device, shard: Shard) -> Model:
+        """Read this worker's shard of the weights, probe the model, and speed it up."""
+        started = time.perf_counter()
+        module = self.build(checkpoint)
+        shard.drop_other_weights(module)
+        check_weights_fit(device, size := weight_bytes(module))
+        read_weights(module, self.vllm_config.load_config.use_tqdm_on_load)
+        logger.info("Loaded %s of weights in %.1f s", gib(size), time.perf_counter() - started)
+
+        # Wait for slower ranks on the host, since macOS ends a long wait on the GPU.
+        shard.ranks.barrier()
+        name = saved_config(self.model_config)["model_type"]
+        model = probe_model(module, name, self.dtype, shard.make_model, shard.ranks.largest)
+        check_causal(model, name)
+        shard.finish_probe()
+        self.check_output(model)
+        if self.model_config.enable_prompt_embeds:
+            enable_prompt_embeds(model)
+        speed_up_if_exact(model)
+        shard.connect()
+        model.layers = with_cache_dtype(model.layers, self.vllm_config.cache_config.cache_dtype)
+        return model
+
+    def check_output(self, model: DecoderModel) -> None:
+        """Refuse a probed model whose output is not what vLLM's config says."""
+        actual, declared = model.trace.num_logits, self.model_config.get_vocab_size()
+        if not 0 < declared <= actual:
+            raise ValueError(
+                f"The model has {actual} tokens, and vLLM reads {declared} from its config. "
+                "Pass --hf-overrides with the right vocab_size."
+            )
+
+    def estimate_memory(self) -> MemoryProfile:
+        """Return the model's needs from its sketch, for a plan that is made without weights."""
+        module = self.sketch()
+        trace = trace_model(module)
+        step_token = _HIDDEN_COPIES * self.model_config.get_hidden_size() * self.dtype.size
+        return MemoryProfile(trace.layers, weight_bytes(module), trace.num_logits, step_token)
+
+    def measure_memory(self, model: Model) -> MemoryProfile:
+        """Return the loaded model's needs, with the activations of two short prefills measured."""
+        assert isinstance(model, DecoderModel)
+        # On a CPU, a real model takes up to a fifth of a second for each token.
+        short, long = (16, 80) if mx.default_device() == mx.gpu else (2, 10)
+        growth = max(_prefill_peak(model, long) - _prefill_peak(model, short), 0)
+        step_token = 2 * growth // (long - short)  # Two steps can be in flight.
+        score_pair = 0
+        has_attention = any(isinstance(layer, AttentionLayer) for layer in model.layers)
+        if has_attention and model.tier is Tier.PER_SEQUENCE:
+            # The model's own attention may hold two copies of every score.
+            num_heads = self.model_config.model_arch_config.total_num_attention_heads or 64
+            score_pair = 2 * num_heads * self.dtype.size
+        weights, num_logits = weight_bytes(model.module), model.trace.num_logits
+        return MemoryProfile(model.layers, weights, num_logits, step_token, score_pair=score_pair)
+
+
+def _prefill_peak(model: Model, num_tokens: int) -> int:
+    run = DummyRun(model, max_len=num_tokens)
+    batch = run.next_batch([1] * num_tokens)
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(model.forward(batch, run.pool))
+    return mx.get_peak_memory() - before

@@ -1,0 +1,1 @@
+"""Whisper, the one family of speech models: its checks, its module, its prompts and its rules."""

@@ -1,0 +1,63 @@
+"""Finds what is wrong with the flags or the model before the engine starts, and sets defaults."""
+
+from vllm.config import ModelConfig, VllmConfig
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+from metal_plugin.arrays import weight_bytes
+from metal_plugin.features import enabled_features, model_loader
+from metal_plugin.loader import ModelLoader
+from metal_plugin.log import logger
+from metal_plugin.memory.device import read_device
+from metal_plugin.memory.plan import check_weights_fit
+from metal_plugin.models.checkpoint import local_checkpoint
+from metal_plugin.options import PLAN_ONLY
+from metal_plugin.parallel.config import configure_parallel
+from metal_plugin.platform.eos import add_eos_ids
+from metal_plugin.platform.flags import refuse_unsupported_flags
+
+
+def check_and_update_model_config(vllm_config: VllmConfig) -> None:
+    """vLLM runs this in the front end and again in the engine, so it must give the same twice."""
+    model_config = vllm_config.model_config
+    refuse_unsupported_flags(vllm_config)
+    features = enabled_features(vllm_config)
+    for feature in features:
+        feature.check_and_update_config()
+    check_model(model_loader(features, vllm_config), vllm_config)
+    configure_parallel(vllm_config)
+    add_eos_ids(model_config)
+    # Unless the user chose a length, have vLLM fit it to the pool instead of failing to start.
+    if model_config.original_max_model_len is None:
+        model_config.original_max_model_len = -1
+
+
+def check_model(loader: ModelLoader, vllm_config: VllmConfig) -> None:
+    """Refuse a model that is not supported, does not fit, or has damaged files."""
+    loader.check_config()
+    _check_generation_config(vllm_config.model_config)
+    if vllm_config.additional_config.get(PLAN_ONLY):
+        return
+    if vllm_config.parallel_config.nnodes_within_dp == 1:  # Otherwise each rank checks its shard.
+        _check_size(loader)
+    if checkpoint := local_checkpoint(vllm_config, vllm_config.model_config):
+        checkpoint.check()
+
+
+def _check_size(loader: ModelLoader) -> None:
+    try:
+        module = loader.sketch()
+    except Exception:  # The worker checks the real weights, and names what is wrong with a config.
+        logger.debug("Cannot size the model from its config", exc_info=True)
+    else:
+        check_weights_fit(read_device(), weight_bytes(module))
+
+
+def _check_generation_config(model_config: ModelConfig) -> None:
+    """Refuse a file that vLLM cannot parse. It would take it for missing, and lose stop tokens."""
+    try:
+        get_hf_file_to_dict("generation_config.json", model_config.model, model_config.revision)
+    except ValueError as error:
+        raise ValueError(
+            f"generation_config.json in {model_config.model} is not valid JSON ({error}). "
+            "Correct it, or download it again."
+        ) from None

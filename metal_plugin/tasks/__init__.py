@@ -1,1 +1,0 @@
-"""What the worker does besides plain text generation."""

@@ -1,1 +1,0 @@
-"""LoRA adapters, several of them in one packed step."""

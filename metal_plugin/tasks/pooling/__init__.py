@@ -1,1 +1,0 @@
-"""Embeddings, classes, scores and rewards."""

@@ -1,1 +1,0 @@
-"""Whisper: mlx-audio's model behind the seam, and the audio that each request attends to."""

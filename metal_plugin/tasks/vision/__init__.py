@@ -1,1 +1,0 @@
-"""Images: their towers, their positions, and their place among the rows of a step."""

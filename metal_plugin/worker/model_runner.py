@@ -1,0 +1,335 @@
+"""The step: update the requests, draft, pack, run the model, sample, and return without waiting."""
+
+import gc
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+from vllm.config import VllmConfig
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
+
+import shim_torch
+from metal_plugin import upstream
+from metal_plugin.arrays import int_list
+from metal_plugin.backend import Backend
+from metal_plugin.cache.layers import Layer
+from metal_plugin.cache.pool import KVPool
+from metal_plugin.cache.profile import MemoryProfile
+from metal_plugin.features import model_loader
+from metal_plugin.features.interface import Feature, LoadedFeature, Pooler, Speculator
+from metal_plugin.forward_context import ForwardContext
+from metal_plugin.input_batch import InputBatch, Span
+from metal_plugin.log import logger
+from metal_plugin.memory.device import Device
+from metal_plugin.models.checkpoint import Checkpoint
+from metal_plugin.models.interface import Model
+from metal_plugin.parallel.shard import Shard
+from metal_plugin.step import DraftTokens, EncoderInputs, RequestState, Step
+from metal_plugin.worker.async_output import AsyncOutput
+from metal_plugin.worker.packing import pack_step
+
+SLEEP_TAGS = ("weights", "kv_cache")
+
+
+@dataclass
+class LoadedState:
+    """Everything that holds weights or pages. The runner drops it to sleep."""
+
+    model: Model
+    features: list[LoadedFeature]
+    pool: KVPool | None = None  # vLLM can release the KV cache and keep the weights.
+
+    @property
+    def layers(self) -> list[Layer]:
+        """The pool's layers: the model's, and then each feature's."""
+        return [*self.model.layers, *(layer for f in self.features for layer in f.layers)]
+
+
+class _ExecuteModelState(NamedTuple):
+    """What `execute_model` leaves for `sample_tokens`."""
+
+    step: Step
+    context: ForwardContext
+    hidden_states: mx.array
+    loaded: LoadedState
+    pool: KVPool
+
+
+class MetalModelRunner:
+    """Keeps the requests, and takes the steps. Nothing else reads a `SchedulerOutput`."""
+
+    def __init__(
+        self,
+        vllm_config: VllmConfig,
+        features: Sequence[Feature],
+        checkpoint: Checkpoint,
+        device: Device,
+        shard: Shard,
+    ) -> None:
+        self.vllm_config, self._features, self._shard = vllm_config, features, shard
+        self._checkpoint, self._device = checkpoint, device
+        self._loader = model_loader(features, vllm_config)
+        self.requests: dict[str, RequestState] = {}
+        self.loaded: LoadedState | None = None
+        self.sleeping_tags: set[str] = set()
+        # These steps have been submitted, and their tokens are not yet in their requests.
+        self._unsettled: deque[AsyncOutput] = deque()
+        self._execute_model_state: _ExecuteModelState | None = None
+
+    # Loading and sleep
+
+    def load_model(self) -> None:
+        model = self._loader.load(self._checkpoint, self._device, self._shard)
+        features = (f.load(model, self._checkpoint, self._device) for f in self._features)
+        self.loaded = LoadedState(model, [f for f in features if f is not None])
+
+    def require_loaded(self) -> LoadedState:
+        if self.loaded is None:
+            raise RuntimeError("The engine is asleep, and holds no model. Wake it up first.")
+        return self.loaded
+
+    @property
+    def loaded_features(self) -> Sequence[LoadedFeature]:
+        return self.loaded.features if self.loaded else ()
+
+    def profile_memory(self) -> MemoryProfile:
+        loaded = self.require_loaded()
+        profile = self._loader.measure_memory(loaded.model)._replace(layers=loaded.layers)
+        profile = profile.with_modules(module for f in loaded.features for module in f.modules)
+        for feature in self._features:
+            profile = feature.add_memory_needs(profile)
+        return profile
+
+    def initialize_kv_cache(
+        self, kv_cache_config: KVCacheConfig, backend: Backend, start_layer: int
+    ) -> None:
+        """Allocate the pool. The plan has now settled the limits, so make the sampler too."""
+        loaded = self.require_loaded()
+        self._make_pool = partial(
+            KVPool.from_kv_cache_config, backend, loaded.layers, kv_cache_config, start_layer
+        )
+        loaded.pool = self._make_pool()
+        self.sampler = self._shard.make_sampler(self.vllm_config)
+
+    def discard(self, tags: Collection[str]) -> None:
+        """Free the KV cache, or the weights and with them the KV cache."""
+        self.settle(keep=0)
+        mx.synchronize()
+        self.sleeping_tags.update(tags)
+        if "weights" in tags:
+            self._unload()
+        elif self.loaded and "kv_cache" in tags:
+            self.loaded.pool = None
+        gc.collect()
+        mx.clear_cache()
+
+    def wake_up(self, tags: Collection[str]) -> None:
+        """Bring back what `tags` name. The KV cache waits for the weights, if they still sleep."""
+        if self.loaded is None and "weights" in tags:
+            self.load_model()
+        still_sleeping = self.sleeping_tags.difference(tags)
+        if self.loaded and self.loaded.pool is None and not still_sleeping:
+            self.loaded.pool = self._make_pool()
+        self.sleeping_tags = still_sleeping
+
+    def shutdown(self) -> None:
+        self._unsettled.clear()
+        self.requests.clear()
+        self._unload()
+
+    def _unload(self) -> None:
+        if self.loaded:
+            self.loaded = self._execute_model_state = None
+            for feature in self._features:
+                feature.release()
+
+    # The step
+
+    def execute_model(
+        self, scheduler_output: SchedulerOutput
+    ) -> ModelRunnerOutput | AsyncModelRunnerOutput | None:
+        """Build the step's forward pass. If this returns None, `sample_tokens` must follow."""
+        has_tokens = scheduler_output.total_num_scheduled_tokens > 0
+        if has_tokens and self.sleeping_tags:  # POST /resume restarts scheduling without waking.
+            logger.info("Waking up, since the scheduler was resumed during sleep")
+            self.wake_up(SLEEP_TAGS)
+        self.settle(keep=self._num_overlapping_steps(scheduler_output.num_scheduled_tokens))
+        self._update_requests(scheduler_output)
+        loaded = self.loaded
+        if loaded is None or (pool := loaded.pool) is None:
+            return ModelRunnerOutput(req_ids=[])
+        # The blocks in `new_block_ids_to_zero` are left alone, as nothing reads an unwritten slot.
+        if scheduler_output.kv_cache_block_copies:
+            pool.storage.copy(scheduler_output.kv_cache_block_copies)
+        if not has_tokens:
+            return ModelRunnerOutput(req_ids=[])
+
+        step = self._pack(scheduler_output, pool)
+        batch, context = step.batch, ForwardContext()
+        for feature in loaded.features:
+            batch = feature.prepare_inputs(step, batch, context)
+        hidden_states = loaded.model.forward(batch, pool, context)
+        for feature in loaded.features:
+            if isinstance(feature, Pooler):
+                return feature.make_output(step, hidden_states, pool)
+        # A grammar's mask waits for the previous step's tokens, so start the device meanwhile.
+        if scheduler_output.pending_structured_output_tokens:
+            pool.storage.submit(hidden_states)
+        self._execute_model_state = _ExecuteModelState(step, context, hidden_states, loaded, pool)
+        return None
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncOutput:
+        """Sample, and submit the step to the device. The output is read later."""
+        step, context, hidden_states, loaded, pool = self._take_execute_model_state()
+        if self.sampler.needs_history(step.sampling_states):
+            self.settle(keep=0)
+        logits = loaded.model.compute_logits(hidden_states, step.batch.logits_indices)
+        sampled = self.sampler.sample(
+            logits, step.sampling_states, step.sampled_positions, grammar_output
+        )
+        done = pool.storage.submit(sampled.sampled_token_ids, *(sampled.logprobs or ()))
+        on_settled = None
+        if speculator := self._speculator():
+            on_settled = speculator.observe(step, context, sampled.sampled_token_ids, pool)
+            done = pool.storage.submit() if speculator.modules else done
+        _compute_prompt_logprobs(step, hidden_states, loaded.model)
+        self._unsettled.append(AsyncOutput(step, sampled, done, on_settled))
+        return self._unsettled[-1]
+
+    def settle(self, keep: int) -> None:
+        """Wait for all but the latest `keep` steps, and add their tokens to their requests."""
+        while len(self._unsettled) > keep:
+            self._unsettled.popleft().settle()
+
+    def take_draft_token_ids(self) -> DraftTokenIds:
+        """Within a step, return its drafts, for a grammar's masks.
+
+        Between steps, return placeholders, for which the scheduler reserves rows in the next.
+        """
+        if self._execute_model_state is not None:
+            drafts = self._execute_model_state.step.draft_token_ids
+            return DraftTokenIds([r.req_id for r in drafts], list(map(int_list, drafts.values())))
+        count = self.vllm_config.num_speculative_tokens if self._speculator() else 0
+        return DraftTokenIds(list(self.requests), [[-1] * count for _ in self.requests])
+
+    def dummy_run(self) -> None:
+        """Run one token, in the null block that vLLM gives to no request, and wait for it."""
+        loaded = self.require_loaded()
+        assert loaded.pool is not None
+        span = Span(0, 1, [np.zeros(1, np.int32)] * len(loaded.pool.block_sizes), 0)
+        logits = loaded.model.logits(InputBatch.pack([span], mx.array([0]), [1]), loaded.pool)
+        mx.eval(loaded.pool.storage.submit(logits), logits)
+
+    def _num_overlapping_steps(self, req_ids: Collection[str]) -> int:
+        """Return how many steps may stay unsettled while one for these requests is built.
+
+        The latest step's tokens can feed the next on the device. That does not work after a step
+        with drafts, since the next positions depend on how many were accepted.
+        """
+        return 0 if self._unsettled and self._unsettled[-1].has_drafts else 1
+
+    def _update_requests(self, scheduler_output: SchedulerOutput) -> None:
+        for req_id in scheduler_output.finished_req_ids:
+            self._remove_request(req_id, finished=True)
+        # A preempted request comes back as a new one, with the scheduler's list of its tokens.
+        for req_id in scheduler_output.preempted_req_ids or ():
+            self._remove_request(req_id, finished=False)
+        for data in scheduler_output.scheduled_new_reqs:
+            self._add_request(data)
+        # The runner keeps its own count of computed tokens, because the scheduler's count takes
+        # every draft in flight as accepted.
+        cached = scheduler_output.scheduled_cached_reqs
+        for req_id, new_block_ids in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            if new_block_ids is not None:
+                request = self.requests[req_id]
+                request.block_tables = [
+                    np.concatenate([block_table, np.array(block_ids, np.int32)])
+                    for block_table, block_ids in zip(
+                        request.block_tables, new_block_ids, strict=True
+                    )
+                ]
+        for feature in self.loaded_features:
+            feature.execute_encoder(
+                EncoderInputs(
+                    scheduler_output.scheduled_encoder_inputs,
+                    scheduler_output.encoder_input_updates,
+                    scheduler_output.free_encoder_mm_hashes,
+                )
+            )
+
+    def _remove_request(self, req_id: str, finished: bool) -> None:
+        self.requests.pop(req_id, None)
+        self.sampler.remove_request(req_id)
+        for feature in self.loaded_features:
+            feature.remove_request(req_id, finished)
+
+    def _add_request(self, data: NewRequestData) -> None:
+        if data.req_id in self.requests:  # A streaming session goes on under the same id.
+            self._remove_request(data.req_id, finished=False)
+        token_ids = list(data.prefill_token_ids)  # In one process, that list is the scheduler's.
+        params = data.sampling_params or SamplingParams()  # A pooling request has none.
+        upstream.finish_sampling_params(params)
+        prompt_embeds = is_embed = None
+        if data.prompt_embeds is not None:
+            prompt_embeds = shim_torch.to_mlx(data.prompt_embeds)
+            is_embed = ~np.array(data.prompt_is_token_ids or [False] * data.prompt_len)
+        request = self.requests[data.req_id] = RequestState(
+            req_id=data.req_id,
+            token_ids=token_ids,
+            prefill_len=len(token_ids),
+            num_computed_tokens=data.num_computed_tokens,
+            block_tables=[np.array(block_ids, np.int32) for block_ids in data.block_ids],
+            sampling=self.sampler.add_request(data.req_id, params, token_ids, data.prompt_len),
+            prompt_embeds=prompt_embeds,
+            is_embed=is_embed,
+        )
+        for feature in self.loaded_features:
+            feature.add_request(request, data)
+
+    def _pack(self, scheduler_output: SchedulerOutput, pool: KVPool) -> Step:
+        # The scheduler only reserves rows for drafts, and counts them among the scheduled tokens.
+        num_tokens = {self.requests[k]: n for k, n in scheduler_output.num_scheduled_tokens.items()}
+        reserved = {}
+        for req_id, placeholders in scheduler_output.scheduled_spec_decode_tokens.items():
+            request = self.requests[req_id]
+            num_tokens[request] -= len(placeholders)
+            if request.num_computed_tokens >= request.prefill_len:  # It also pads new requests.
+                reserved[request] = len(placeholders)
+        drafts = self._propose_drafts(reserved, num_tokens, pool) if reserved else {}
+        in_flight = self._unsettled[-1].in_flight if self._unsettled else None
+        return pack_step(num_tokens, drafts, in_flight, bool(scheduler_output.scheduled_new_reqs))
+
+    def _propose_drafts(
+        self, reserved: dict[RequestState, int], num_tokens: dict[RequestState, int], pool: KVPool
+    ) -> DraftTokens:
+        # vLLM promises users' logits processors one row for each request.
+        if (speculator := self._speculator()) is None or self.sampler.custom.active_req_ids:
+            return {}
+        counts = speculator.choose_num_drafts(reserved, len(num_tokens), sum(num_tokens.values()))
+        if not counts:
+            return {}
+        self.settle(keep=0)
+        return speculator.propose(counts, pool)
+
+    def _speculator(self) -> Speculator | None:
+        return next((f for f in self.loaded_features if isinstance(f, Speculator)), None)
+
+    def _take_execute_model_state(self) -> _ExecuteModelState:
+        state, self._execute_model_state = self._execute_model_state, None
+        assert state is not None, "sample_tokens follows an execute_model that returned None"
+        return state
+
+
+def _compute_prompt_logprobs(step: Step, hidden_states: mx.array, model: Model) -> None:
+    first_rows = step.batch.query_start_loc.tolist()
+    for span, request, row in zip(step.batch.spans, step.requests, first_rows, strict=False):
+        if prompt_logprobs := request.sampling.prompt_logprobs:
+            compute_logits = partial(model.compute_logits, hidden_states[row:])
+            prompt_logprobs.add_chunk(span.num_computed_tokens, span.query_len, compute_logits)
