@@ -64,12 +64,18 @@ _current: ContextVar[ForwardContext | None] = ContextVar("forward_context", defa
 
 
 def get_forward_context() -> ForwardContext | None:
-    """Return the context of the call in progress, or None if mlx-lm's own code made that call."""
+    """Return the context of the call in progress.
+
+    Unlike vLLM's, it may be None: at load, a model also runs on mlx-lm's own caches.
+    """
     return _current.get()
 
 
 def get_feature_input(kind: type[T]) -> T | None:
-    """Return the record of that type which the call in progress carries, if there is one."""
+    """Return the record of that type which the call in progress carries, if there is one.
+
+    It describes the whole step. The running module may have only the context's `rows` of that.
+    """
     context = _current.get()
     return None if context is None else context.get_input(kind)
 

@@ -14,7 +14,10 @@ from metal_plugin.sampling.sampler import SamplingState
 
 @dataclass(slots=True, eq=False)
 class RequestState:
-    """The worker's copy of a running request. A preempted request comes back as a new one."""
+    """The worker's copy of one running request. A preempted request comes back as a new one.
+
+    vLLM's class of this name is a table of all the requests.
+    """
 
     req_id: str
     token_ids: list[int]  # The prompt and the output. The latest token may still be on the device.
@@ -32,7 +35,7 @@ DraftTokens = dict[RequestState, mx.array]
 class Step(NamedTuple):
     """The scheduled requests, packed into a batch, and what to sample for them."""
 
-    req_ids: list[str]  # In the scheduler's order.
+    scheduled_req_ids: list[str]  # In the scheduler's order, which is not that of the spans.
     batch: InputBatch
     requests: list[RequestState]  # The request of each of the batch's spans.
     draft_token_ids: DraftTokens  # These are the last rows of their request's span.

@@ -1,7 +1,7 @@
 """Every private name of another library that the plugin uses, and every look at a caller's frame.
 
 No release promises to keep these, so each is checked as it is fetched, and `UpstreamChanged` says
-which one no longer fits. Callers fetch them at start-up, never in the middle of a step.
+which one no longer fits. All but the two that a new request needs are fetched at start-up.
 `tests/test_upstream.py` exercises each, and fails if a private name is used anywhere else.
 
 Each function imports its library late, because the argument parser must not import MLX.

@@ -1,6 +1,7 @@
 """The interface between the runner and its features, and life without each of them."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,12 +11,13 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.utils import load_model
+from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 
 from metal_plugin import features
 from metal_plugin.features.interface import Feature, LoadedFeature
 from metal_plugin.interception import watching
-from tests.support.engine import engine, prompt
+from tests.support.engine import engine, prompt, reference_logits
 
 ROOT = Path(__file__).parent.parent
 
@@ -78,7 +80,7 @@ def test_a_new_feature_takes_part_in_the_whole_life_cycle(checkpoint, events):
         running.core.step_fn()  # This step tells the worker that the request has finished.
         running.llm.sleep()
         running.llm.wake_up()
-    assert events == ["load", "add", "finish", "release", "load", "shutdown", "release"]
+    assert events == ["load", "add", "finish", "release", "load", "release", "shutdown"]
 
 
 @pytest.mark.parametrize(("name", "tier"), [("llama", "paged"), ("stablelm", "per sequence")])
@@ -101,6 +103,27 @@ def test_a_feature_can_read_the_hidden_states_of_an_inner_layer(checkpoint, even
     expected = mx.concatenate(outputs, axis=1)[0]
     assert list(context.aux_hidden_states) == [1]
     np.testing.assert_allclose(context.aux_hidden_states[1][:, 0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "stablelm"])  # There is one of each tier.
+def test_the_feature_in_the_docs(checkpoint, monkeypatch, name):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)
+    exec(code, namespace := {})
+    monkeypatch.setattr(features, "feature_classes", lambda: [namespace["GainFeature"]])
+    gains, prompts = (0.0, 3.0, 1.0), [prompt(0, 70), prompt(0, 66), prompt(1, 3)]
+    greedy = {"temperature": 0, "max_tokens": 4, "ignore_eos": True}
+    with engine(checkpoint(name)) as running:
+        params = [SamplingParams(extra_args={"gain": gain}, **greedy) for gain in gains]
+        outputs = running.generate(prompts, params)
+        with pytest.raises(VLLMValidationError, match="must be a float"):
+            running.generate([[5]], SamplingParams(extra_args={"gain": "high"}))
+    for gain, token_ids, output in zip(gains, prompts, outputs, strict=True):
+        reference = load_model(checkpoint(name))[0]
+        reference.layers[0].mlp.down_proj.weight *= gain
+        new = list(output.outputs[0].token_ids)
+        expected = reference_logits(reference, token_ids + new, len(token_ids))
+        actual = [logits[row] for logits, row in running.logits[output.request_id].values()]
+        np.testing.assert_allclose(mx.stack(actual[:4]), expected, atol=1e-4)
 
 
 SERVE = """import importlib, pkgutil, sys, metal_plugin

@@ -65,14 +65,18 @@ class Feature(ABC):
         self.vllm_config, self.model_config = vllm_config, vllm_config.model_config
 
     def check_and_update_config(self) -> None:
-        """Refuse what cannot be served, and set defaults. The engine's process runs this again."""
+        """Refuse what cannot be served, and set defaults.
+
+        An engine in its own process runs this again after start-up, on the planned config.
+        """
 
     def validate_request(
         self, inputs: EngineInput, params: SamplingParams | PoolingParams, origin: RequestOrigin
     ) -> None:
-        """Raise `VLLMValidationError` for a request that would fail in a step, where it cannot."""
+        """Raise `VLLMValidationError` for a request that would fail a step, and so the engine."""
 
-    # These run in the worker. The front end and the doctor also use those that need no weights.
+    # These run in the worker. The front end also calls `model_loader`. The doctor calls that,
+    # `sketch_modules` and `add_memory_needs`, without `load`, on the features that need no flag.
 
     def model_loader(self) -> ModelLoader | None:
         """Return a loader, if the served model is not a text generator."""
@@ -82,7 +86,7 @@ class Feature(ABC):
     def load(self, model: Model, checkpoint: Checkpoint, device: Device) -> "LoadedFeature | None":
         """Load the feature's weights and install its interceptors, at start-up and on waking.
 
-        Returns None if it turns out that the feature has no part in the steps.
+        `device` has the sizes of the memory. Returns None if the feature has no part in a step.
         """
 
     def sketch_modules(self) -> Sequence[nn.Module]:
@@ -98,7 +102,7 @@ class Feature(ABC):
         return ()
 
     def release(self) -> None:
-        """Free any arrays that are kept outside the `LoadedFeature`, as the worker falls asleep."""
+        """Free any arrays that are kept outside the `LoadedFeature`, on sleep and at shutdown."""
 
     def shutdown(self) -> None:
         """Delete whatever would outlive the process."""
@@ -131,10 +135,10 @@ class LoadedFeature:
         return batch
 
     def reset_encoder_cache(self) -> None:
-        """Answer the worker's call of the same name."""
+        """Drop all encoder outputs, which the scheduler has forgotten."""
 
     def release_late_interaction_query_cache(self, query_keys: list[str]) -> None:
-        """Answer the worker's call of the same name."""
+        """Drop the cached embeddings of these late-interaction queries."""
 
 
 # Takes the number of drafts that were accepted for each request that sampled in a step.

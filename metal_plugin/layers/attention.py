@@ -1,7 +1,7 @@
 """Paged attention for an unmodified mlx-lm model that is called on a whole packed step.
 
 `update_and_fetch` returns the stand-in itself in place of keys and values. The model passes
-that to `mx.fast.scaled_dot_product_attention`, where our hook finds it, writes the pages and
+that to `mx.fast.scaled_dot_product_attention`, where our patch finds it, writes the pages and
 attends. A model that computes on its keys instead raises, and is served on the per-sequence tier.
 """
 
@@ -108,6 +108,6 @@ def _attention(q: mx.array, k: mx.array | PagedCache, v: mx.array, **options: An
     return k.attend(q, **options)
 
 
-def install_attention_hook() -> None:
+def patch_attention() -> None:
     """Route attention over stand-ins to their pages. Real arrays still go to MLX."""
     replace_function(mx.fast, "scaled_dot_product_attention", _attention)

@@ -1,7 +1,7 @@
 """Recurrent layers, whose module runs on whole sequences with a real mlx-lm cache.
 
 In a decode, the gated delta rule's state stays in its pages. The cache holds a handle in its
-place, which the model passes on to the rule, where our hook finds it.
+place, which the model passes on to the rule, where our patch finds it.
 """
 
 import itertools
@@ -179,7 +179,7 @@ DELTA_RULES = {
 }
 
 
-def install_delta_hook() -> None:
+def patch_delta_rule() -> None:
     """Route the gated delta rule on a handle to its pages. Real states still go to mlx-lm."""
     for name, rule in DELTA_RULES.items():
         replace_function(gated_delta, name, rule)

@@ -7,7 +7,8 @@ from metal_plugin.models.configs import Config
 
 def saved_config(model_config: ModelConfig) -> Config:
     """Return `config.json` as it was saved. Our config parser keeps it on vLLM's `hf_config`."""
-    return getattr(model_config.hf_config, "checkpoint", None) or model_config.hf_config.to_dict()
+    hf_config = model_config.hf_config
+    return getattr(hf_config, "saved_config", None) or hf_config.to_dict()
 
 
 def checkpoint_config(model_config: ModelConfig) -> Config:

@@ -19,9 +19,9 @@ from metal_plugin.input_batch import InputBatch
 from metal_plugin.interception import ModuleCall, Order, intercept
 from metal_plugin.kernels.interface import Pages, States
 from metal_plugin.kernels.metadata import AttentionMetadata
-from metal_plugin.layers.attention import PagedCache, install_attention_hook
+from metal_plugin.layers.attention import PagedCache, patch_attention
 from metal_plugin.layers.gathered import GatheredCache
-from metal_plugin.layers.recurrent import StateCache, call_by_sequence, install_delta_hook
+from metal_plugin.layers.recurrent import StateCache, call_by_sequence, patch_delta_rule
 from metal_plugin.models.interface import Model
 from metal_plugin.models.plugins import plugin_hooks
 from metal_plugin.models.tracing import Trace
@@ -41,8 +41,8 @@ class DecoderModel(Model):
         self.module, self.trace = module, trace
         self.layers = trace.layers
         self.tier = Tier.PAGED
-        install_attention_hook()
-        install_delta_hook()
+        patch_attention()
+        patch_delta_rule()
         for inner in module.modules():
             if override := plugin_hooks().metal_adapt_module(module=inner):
                 intercept(inner, partial(_override, override, weakref.ref(inner)), Order.OVERRIDE)

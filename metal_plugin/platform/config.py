@@ -17,7 +17,7 @@ from metal_plugin.platform.flags import refuse_unsupported_flags
 
 
 def check_and_update_model_config(vllm_config: VllmConfig) -> None:
-    """vLLM runs this in the front end and again in the engine, so it must give the same twice."""
+    """vLLM runs this in the front end, and again in the engine's process after the plan is made."""
     model_config = vllm_config.model_config
     refuse_unsupported_flags(vllm_config)
     features = enabled_features(vllm_config)

@@ -84,7 +84,7 @@ class ConfigParser(vllm_configs.HFConfigParser):
                 error,
             )
             config = _plain_config(saved)
-        config.checkpoint = saved  # `saved_config` reads this, in every process.
+        config.saved_config = saved  # `saved_config` reads this, in every process.
 
         # Quantized weights are the worker's business. vLLM would look for CUDA kernels.
         for section in (config, config.get_text_config()):
@@ -137,7 +137,7 @@ def _register_models(
         if match is None or match[1][0] == "generate":
             # vLLM needs a subprocess to inspect one of its lazy entries, but not a class.
             ModelRegistry.register_model(architecture, TextModel)
-    parsed = ParsedConfig(model, revision, config.checkpoint, config, overrides)
+    parsed = ParsedConfig(model, revision, config.saved_config, config, overrides)
     for feature in feature_classes():
         feature.register_models(parsed, TextModel)
 

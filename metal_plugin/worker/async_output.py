@@ -80,10 +80,10 @@ class AsyncOutput(AsyncModelRunnerOutput):
         # The scheduler trims these lists in place, so it gets copies.
         new = {request.req_id: ids[:] for request, ids in self._new_token_ids.items()}
         drafted = {request.req_id: len(ids) for request, ids in step.draft_token_ids.items()}
-        num_drafts = [drafted.get(req_id, 0) for req_id in step.req_ids]
+        num_drafts = [drafted.get(req_id, 0) for req_id in step.scheduled_req_ids]
         return ModelRunnerOutput(
-            req_ids=step.req_ids,
-            sampled_token_ids=[new.get(req_id, []) for req_id in step.req_ids],
+            req_ids=step.scheduled_req_ids,
+            sampled_token_ids=[new.get(req_id, []) for req_id in step.scheduled_req_ids],
             logprobs=self._logprobs(),
             prompt_logprobs_dict={req_id: prompt.top_logprobs() for req_id, prompt in prompts},
             prompt_token_id_logprobs_dict={
@@ -102,5 +102,5 @@ class AsyncOutput(AsyncModelRunnerOutput):
         index_of = {row: index for index, row in enumerate(self._sampled.logprob_rows)}
         firsts = {r.req_id: index_of.get(row, 0) for r, row in self._step.first_logits_row.items()}
         # vLLM finds a request's rows by this offset, and only if the request asked for logprobs.
-        offsets = [firsts.get(req_id, 0) for req_id in self._step.req_ids]
+        offsets = [firsts.get(req_id, 0) for req_id in self._step.scheduled_req_ids]
         return LogprobsLists(*(np.array(array) for array in self._sampled.logprobs), offsets)

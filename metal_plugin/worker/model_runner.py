@@ -275,6 +275,7 @@ class MetalModelRunner:
             self._remove_request(data.req_id, finished=False)
         token_ids = list(data.prefill_token_ids)  # In one process, that list is the scheduler's.
         params = data.sampling_params or SamplingParams()  # A pooling request has none.
+        # In one process these are the scheduler's own parameters, and it needs the change.
         upstream.finish_sampling_params(params)
         prompt_embeds = is_embed = None
         if data.prompt_embeds is not None:

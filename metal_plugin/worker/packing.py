@@ -28,7 +28,8 @@ def pack_step(
 ) -> Step:
     """Build the step, and count its tokens as computed.
 
-    `num_tokens` is in the scheduler's order, and does not count the drafts.
+    `num_tokens` is in the scheduler's order, and does not count the drafts. `has_new` says
+    whether a request joins in this step.
     """
     scheduled = []
     for order, (request, query_len) in enumerate(num_tokens.items()):
@@ -37,6 +38,7 @@ def pack_step(
         span = Span(request.num_computed_tokens, query_len, request.block_tables, order)
         scheduled.append((span, request))
         request.num_computed_tokens += query_len
+    # The kernels and the recurrent layers take spans of equal length together.
     scheduled.sort(key=lambda pair: pair[0].query_len)
 
     first_logits_row, num_logits = {}, []

@@ -234,7 +234,7 @@ class MetalWorker(WorkerBase):
         if self.model_runner is None:  # Start-up failed before the model was loaded.
             return
         self._stopped.set()
-        for feature in self.features:
-            feature.shutdown()
         # vllm.LLM can start another engine in this process while it still holds this worker.
         self.model_runner.shutdown()
+        for feature in self.features:
+            feature.shutdown()

@@ -17,17 +17,18 @@ FIELDS = {
         "replay_start",
     ),
     CachedRequestData: (
-        "req_ids new_block_ids num_computed_tokens",
-        "new_token_ids num_output_tokens",
+        "req_ids new_block_ids",
+        "num_computed_tokens new_token_ids num_output_tokens",
     ),
     SchedulerOutput: (
         "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens total_num_scheduled_tokens "
         "finished_req_ids preempted_req_ids kv_cache_block_copies scheduled_spec_decode_tokens "
-        "scheduled_encoder_inputs free_encoder_mm_hashes encoder_input_updates",
+        "scheduled_encoder_inputs free_encoder_mm_hashes encoder_input_updates "
+        "pending_structured_output_tokens",
         "num_spec_tokens_to_schedule skip_drafts "
         "encoder_cache_events encoder_cache_epoch iteration_details new_block_ids_to_zero "
         "has_structured_output_requests has_structured_output_spec_decode "
-        "pending_structured_output_tokens kv_connector_metadata has_sync_kv_loads "
+        "kv_connector_metadata has_sync_kv_loads "
         "has_pending_kv_transfers kv_connector_block_state aux_output_connector_metadata "
         "ec_connector_metadata",
     ),

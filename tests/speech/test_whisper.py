@@ -119,7 +119,7 @@ def test_the_plan_counts_a_clip_for_each_request(saved):
     folder = saved[0]
     config = EngineArgs(str(folder), dtype="float32").create_engine_config()
     shape = SpeechFeature(config).add_memory_needs(MemoryProfile([], 0, 0, 0))
-    saved_config = config.model_config.hf_config.checkpoint
+    saved_config = config.model_config.hf_config.saved_config
     module = build_speech_module(open_checkpoint(folder), saved_config, mx.float32)
     mel = mx.ones((16, 100))
     mx.eval(module.parameters(), mel)

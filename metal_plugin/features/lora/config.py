@@ -44,8 +44,11 @@ def check_and_update_config(vllm_config: VllmConfig) -> None:
         atexit.register(shutil.rmtree, copies_folder(vllm_config), ignore_errors=True)
 
 
-def require_loaded_adapter(origin: RequestOrigin) -> None:
-    """Make sure that the engine has a checked copy of the request's adapter, if it names one."""
+def ensure_adapter_copy(origin: RequestOrigin) -> None:
+    """Make sure that the engine has a checked copy of the request's adapter, if it names one.
+
+    A copy outlives `remove_lora`. The server refuses an unloaded name itself, before this runs.
+    """
     if (request := origin.lora_request) is None:
         return
     # Offline, a request may be the first to name an adapter, and this thread is free to wait.

@@ -1,7 +1,7 @@
 """The engine's own copies of the adapters that it has checked.
 
 An error in a step ends the engine, and not just one request. So a step reads only these copies,
-and never the user's files. The front end also looks for a copy to learn that an adapter is loaded.
+and never the user's files. The front end also looks for a copy to learn that an adapter was added.
 """
 
 import hashlib
@@ -49,4 +49,5 @@ def read_copy(file: Path) -> Adapter:
     """Return the adapter with lazy weights, so that the host does not wait for the disk."""
     arrays = load_safetensors(file)
     paths = {name.rpartition(".")[0] for name in arrays}
-    return Adapter({path: LoRAWeights(arrays[f"{path}.a"], arrays[f"{path}.b"]) for path in paths})
+    layers = {p: LoRAWeights(arrays[f"{p}.lora_a"], arrays[f"{p}.lora_b"]) for p in paths}
+    return Adapter(layers)

@@ -1,9 +1,13 @@
 """The life cycle of LoRA.
 
-An adapter arrives through `add_lora`. `formats` reads it, `validation` holds it to the model, and
-`store` writes a checked copy. A request that names it gets it from the store in `add_request`.
-In each step, `prepare_inputs` puts a `mapping` of rows to adapters in the forward context, and the
-interceptors in `layers` add each row's adapter to each projection's output.
+1. An adapter arrives through `add_lora`, which vLLM also calls for each of --lora-modules.
+   `formats.py` reads it, `validation.py` holds it to the model, and `store.py` writes a checked
+   copy to disk. Unlike in vLLM, nothing stays in memory yet.
+2. In `add_request`, a request that names it gets it from the store. That call and `remove_request`
+   evict idle adapters beyond --max-cpu-loras.
+3. In each step, `prepare_inputs` puts a `LoRAMapping` of rows to adapters in the forward context.
+   The interceptors in `layers.py` use it to add each row's adapter to each projection's output.
+4. Sleep drops the adapters from memory, and keeps the store and its copies. Shutdown deletes them.
 """
 
 import numpy as np
@@ -31,7 +35,7 @@ from metal_plugin.models.interface import Model
 from metal_plugin.models.seam import DecoderModel
 from metal_plugin.step import RequestState, Step
 
-# With two steps in flight, this many copies of a layer's inner product and output can exist.
+# With two steps in flight, this many copies of a layer's `x @ lora_a` and of its output can exist.
 _ACTIVATION_COPIES = 4
 
 
@@ -58,7 +62,7 @@ class LoRAFeature(Feature, LoRAManager):
         params: SamplingParams | PoolingParams,
         origin: upstream.RequestOrigin,
     ) -> None:
-        config.require_loaded_adapter(origin)
+        config.ensure_adapter_copy(origin)
 
     def load(self, model: Model, checkpoint: Checkpoint, device: Device) -> LoadedFeature:
         assert isinstance(model, DecoderModel)

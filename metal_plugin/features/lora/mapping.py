@@ -1,7 +1,7 @@
 """Adds each row's own adapter to a projection's output.
 
 The step's adapters are joined along their rank, and a mask keeps for each row only its adapter's
-columns of the inner product. So a layer takes the same three kernels for any number of adapters.
+columns of `x @ lora_a`. So a layer takes the same three kernels for any number of adapters.
 """
 
 from collections.abc import Callable, Sequence
@@ -52,14 +52,17 @@ class JoinedAdapters:
         self.layers: dict[str, _JoinedLayer] = {}
         for path in {path for adapter in adapters for path in adapter.layers}:
             parts = [adapter.layers.get(path) for adapter in adapters]
-            a = mx.concatenate([part.a for part in parts if part], axis=-1)
-            b = mx.concatenate([part.b for part in parts if part], axis=-2)
-            ranks = tuple(part.a.shape[-1] if part else 0 for part in parts)
+            a = mx.concatenate([part.lora_a for part in parts if part], axis=-1)
+            b = mx.concatenate([part.lora_b for part in parts if part], axis=-2)
+            ranks = tuple(part.lora_a.shape[-1] if part else 0 for part in parts)
             self.layers[path] = _JoinedLayer(LoRAWeights(a, b), ranks)
 
 
 class LoRAMapping(LoRAInput):
-    """Maps each row of a step to one of the joined adapters, or to `NO_ADAPTER`."""
+    """Maps each row of a step to one of the joined adapters, or to `NO_ADAPTER`.
+
+    It also does the arithmetic, which in vLLM is the Punica wrapper's job.
+    """
 
     def __init__(
         self,
@@ -112,7 +115,7 @@ class LoRAMapping(LoRAInput):
         return mx.array(self._indices_np[: 1 if self._is_uniform else None])[:, None, None]
 
     def _masked(self, inner: mx.array, ranks: Ranks, is_sorted: bool) -> mx.array:
-        """Zero each row's columns of the inner product that belong to other adapters."""
+        """Zero each row's columns of `x @ lora_a` that belong to other adapters."""
         if self._is_uniform and ranks[self._indices_np[0]] == sum(ranks):
             return inner
         if ranks not in self._masks:

@@ -17,6 +17,8 @@ from metal_plugin.log import logger
 
 
 class AdapterStore:
+    """Has the job of vLLM's LRUCacheWorkerLoRAManager."""
+
     def __init__(self, validator: AdapterValidator, vllm_config: VllmConfig) -> None:
         self.validator, self._vllm_config = validator, vllm_config
         self._folder = copies_folder(vllm_config)

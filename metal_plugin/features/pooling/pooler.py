@@ -86,7 +86,7 @@ class PromptPooler(Pooler):
             mx.eval(done, arrays)
             return self._read_answers(arrays, answers)
 
-        output = _AsyncPoolingOutput(step.req_ids, read)
+        output = _AsyncPoolingOutput(step.scheduled_req_ids, read)
         # An abort could release a query before a deferred output has been scored against it.
         if any(answer.params.late_interaction_params for answer in answers.values()):
             output.get_output()
