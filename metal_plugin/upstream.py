@@ -163,8 +163,9 @@ def expert_sorter() -> "Callable[[mx.array, mx.array], tuple[mx.array, ...]]":
 
 def reset_mrope(language_model: "nn.Module", rope_deltas: "mx.array") -> None:
     """Make a model with M-RoPE forget the positions of the last prompt. Others keep none."""
-    if hasattr(language_model, "_rope_deltas"):
-        language_model._position_ids, language_model._rope_deltas = None, rope_deltas
+    if hasattr(language_model, "get_rope_index") or hasattr(language_model, "_rope_deltas"):
+        _assign(language_model, "_rope_deltas", rope_deltas)
+        language_model._position_ids = None  # Some of these models do not have it yet.
 
 
 def mtp_hidden_states(head: "nn.Module") -> "Callable[..., mx.array]":

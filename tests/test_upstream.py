@@ -150,6 +150,9 @@ def test_reset_mrope():
     assert "self._position_ids" in inspect.getsource(type(model).__call__)
     upstream.reset_mrope(model, deltas)
     assert model._rope_deltas is deltas and model._position_ids is None
+    del model["_rope_deltas"]
+    with pytest.raises(upstream.UpstreamChanged, match="_rope_deltas"):
+        upstream.reset_mrope(model, deltas)
 
 
 def test_mtp_hidden_states():

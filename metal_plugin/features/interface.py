@@ -82,6 +82,9 @@ class Feature(ABC):
         """Return a loader, if the served model is not a text generator."""
         return None
 
+    def fetch(self) -> None:
+        """Download the feature's files, once, before any weights are loaded."""
+
     @abstractmethod
     def load(self, model: Model, checkpoint: Checkpoint, device: Device) -> "LoadedFeature | None":
         """Load the feature's weights and install its interceptors, at start-up and on waking.

@@ -56,7 +56,6 @@ REFUSED_FLAGS = {
     "--profiler-config max_iterations": Setting("profiler_config.max_iterations"),
     "--profiler-config delay_iterations": Setting("profiler_config.delay_iterations"),
     "--use-replayssm": Setting("cache_config.use_replayssm"),
-    "--checkpoint-prepare-on-startup": Setting("model_config.checkpoint_prepare_on_startup"),
     "--load-format": Setting("load_config.load_format", ("auto", "safetensors", "hf")),
     "--model-loader-extra-config": Setting("load_config.model_loader_extra_config"),
     "--safetensors-load-strategy": Setting("load_config.safetensors_load_strategy", (None, "lazy")),

@@ -82,6 +82,7 @@ class MetalModelRunner:
         # These steps have been submitted, and their tokens are not yet in their requests.
         self._unsettled: deque[AsyncOutput] = deque()
         self._execute_model_state: _ExecuteModelState | None = None
+        self._dropped_req_ids: list[str] = []  # Those of a step that sleep has cut short.
 
     # Loading and sleep
 
@@ -123,6 +124,8 @@ class MetalModelRunner:
         self.settle(keep=0)
         mx.synchronize()
         self.sleeping_tags.update(tags)
+        if self._execute_model_state:  # vLLM defers sampling for a grammar, and can sleep first.
+            self._dropped_req_ids = self._take_execute_model_state().step.scheduled_req_ids
         if "weights" in tags:
             self._unload()
         elif self.loaded and "kv_cache" in tags:
@@ -142,11 +145,12 @@ class MetalModelRunner:
     def shutdown(self) -> None:
         self._unsettled.clear()
         self.requests.clear()
+        self._execute_model_state = None
         self._unload()
 
     def _unload(self) -> None:
         if self.loaded:
-            self.loaded = self._execute_model_state = None
+            self.loaded = None
             for feature in self._features:
                 feature.release()
 
@@ -185,8 +189,16 @@ class MetalModelRunner:
         self._execute_model_state = _ExecuteModelState(step, context, hidden_states, loaded, pool)
         return None
 
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncOutput:
+    def sample_tokens(
+        self, grammar_output: GrammarOutput | None
+    ) -> ModelRunnerOutput | AsyncOutput:
         """Sample, and submit the step to the device. The output is read later."""
+        req_ids, self._dropped_req_ids = self._dropped_req_ids, []
+        if req_ids:  # The scheduler has aborted or preempted them all.
+            return ModelRunnerOutput(req_ids, sampled_token_ids=[[] for _ in req_ids])
+        return self._sample(grammar_output)
+
+    def _sample(self, grammar_output: GrammarOutput | None) -> AsyncOutput:
         step, context, hidden_states, loaded, pool = self._take_execute_model_state()
         if self.sampler.needs_history(step.sampling_states):
             self.settle(keep=0)

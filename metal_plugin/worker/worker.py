@@ -57,6 +57,8 @@ class MetalWorker(WorkerBase):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         checkpoint = fetch_checkpoint(self.vllm_config, self.model_config)
+        for feature in self.features:
+            feature.fetch()
         for group in (self.ranks, self._replicas):
             check_agreement(group, checkpoint, self.vllm_config)
         runner = PipelineModelRunner if isinstance(self.shard, PipelineStage) else MetalModelRunner
@@ -127,7 +129,9 @@ class MetalWorker(WorkerBase):
             self._fail(error)
             raise
 
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput:
+    def sample_tokens(
+        self, grammar_output: GrammarOutput | None
+    ) -> ModelRunnerOutput | AsyncModelRunnerOutput:
         try:
             return self.model_runner.sample_tokens(grammar_output)
         except Exception as error:

@@ -36,7 +36,7 @@ HONOURED = words("""
     lora_target_modules language_model_only limit_mm_per_prompt mm_processor_kwargs
     tensor_parallel_size pipeline_parallel_size data_parallel_size data_parallel_size_local
     distributed_executor_backend distributed_timeout_seconds master_addr master_port nnodes
-    node_rank
+    node_rank checkpoint_prepare_on_startup
 """)
 # vLLM's front end, scheduler or executor applies these fields, so they work unchanged.
 APPLIED_BY_VLLM = words("""
@@ -107,7 +107,6 @@ REFUSED = """
     --profiler-config '{"max_iterations": 1}'
     --profiler-config '{"delay_iterations": 1}'
     --use-replayssm
-    --checkpoint-prepare-on-startup --enable-sleep-mode
     --load-format dummy
     --model-loader-extra-config '{"enable_multithread_load": true}'
     --safetensors-load-strategy eager

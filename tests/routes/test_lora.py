@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.lora.adapters import save_peft
+from tests.support.backends import DEFAULT_BACKEND
 from tests.support.server import SMOL, serving
 
 pytestmark = pytest.mark.routes
@@ -45,7 +46,7 @@ def lora_server(home):
     flags = ["--dtype", "float32", "--max-model-len", "256", "--kv-cache-memory-bytes", "100M"]
     flags += ["--enable-lora", "--max-loras", "2", "--lora-modules"]
     flags += [f"{name}={home / name}" for name in ("first", "second")]
-    return serving(SMOL, "portable", *flags, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1")
+    return serving(SMOL, DEFAULT_BACKEND, *flags, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1")
 
 
 @pytest.fixture(scope="module")

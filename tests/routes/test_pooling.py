@@ -9,14 +9,12 @@ import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch.nn.functional import normalize
 
-from metal_plugin.backend import Backend
 from tests.pooling import support
-from tests.support.backends import SHADERS
+from tests.support.backends import DEFAULT_BACKEND
 from tests.support.server import serving
 
 pytestmark = pytest.mark.routes
 
-BACKEND = Backend.METAL if Backend.METAL in SHADERS else Backend.PORTABLE
 SENTENCES = [
     "Rain.",
     "The ferry leaves at six, unless the fog has not lifted.",
@@ -43,7 +41,7 @@ def compare(record_property):
 
 
 def server_for(model, *flags):
-    return serving(model, BACKEND, "--dtype", "float32", *flags)
+    return serving(model, DEFAULT_BACKEND, "--dtype", "float32", *flags)
 
 
 def post(server, route, **body):

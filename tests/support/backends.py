@@ -12,3 +12,5 @@ needs_emulator = pytest.mark.skipif(not HAS_EMULATOR, reason="the emulator needs
 # The same tests run the shaders on a Mac's GPU, and on the emulator elsewhere.
 SHADERS = [Backend.METAL] if mx.metal.is_available() else [Backend.EMULATED] * HAS_EMULATOR
 BACKENDS = [Backend.PORTABLE, *SHADERS]
+# What a user of this machine gets. The emulator is too slow for the real models of the long checks.
+DEFAULT_BACKEND = Backend.METAL if Backend.METAL in SHADERS else Backend.PORTABLE

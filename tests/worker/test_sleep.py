@@ -9,6 +9,7 @@ import pytest
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
+from vllm.sampling_params import StructuredOutputsParams
 
 from tests.lora.adapters import save_mlx
 from tests.support import drafts, scenarios
@@ -70,6 +71,23 @@ def test_running_requests_that_are_kept_through_sleep(running):
     llm_engine.step()
     running.llm.wake_up()
     assert finish(running) == {"kept": expected}
+
+
+@pytest.mark.parametrize("mode", ["abort", "keep"])
+def test_sleep_while_the_sampling_of_a_step_is_deferred(checkpoint, mode):
+    options = {"enable_sleep_mode": True, "async_scheduling_depth": 3, "skip_tokenizer_init": False}
+    with engine(checkpoint("llama", vocab_size=49152), tokenizer=SMOL, **options) as running:
+        llm_engine, expected = running.llm.llm_engine, alone(running, prompt(1, 9))
+        digits = SamplingParams(structured_outputs=StructuredOutputsParams(regex="[0-9]{9}"))
+        llm_engine.add_request("grammar", {"prompt_token_ids": prompt(0, 9)}, digits)
+        add(running, "plain", prompt(1, 9))
+        while running.core.deferred_step is None:
+            llm_engine.step()
+        llm_engine.abort_request(["grammar", "plain"])
+        running.llm.sleep(1, mode=mode)
+        running.llm.wake_up()
+        add(running, "later", prompt(1, 9))
+        assert finish(running) == {"later": expected}
 
 
 @pytest.mark.parametrize("tags", list(itertools.permutations(["weights", "kv_cache"])), ids=str)

@@ -3,10 +3,10 @@
 1. An adapter arrives through `add_lora`, which vLLM also calls for each of --lora-modules.
    `formats.py` reads it, `validation.py` holds it to the model, and `store.py` writes a checked
    copy to disk. Unlike in vLLM, nothing stays in memory yet.
-2. In `add_request`, a request that names it gets it from the store. That call and `remove_request`
-   evict idle adapters beyond --max-cpu-loras.
-3. In each step, `prepare_inputs` puts a `LoRAMapping` of rows to adapters in the forward context.
-   The interceptors in `layers.py` use it to add each row's adapter to each projection's output.
+2. In `add_request`, a request that names it gets it from the store.
+3. In each step, `prepare_inputs` evicts idle adapters beyond --max-cpu-loras, and puts a
+   `LoRAMapping` of rows to adapters in the forward context. The interceptors in `layers.py` use it
+   to add each row's adapter to each projection's output.
 4. Sleep drops the adapters from memory, and keeps the store and its copies. Shutdown deletes them.
 """
 
@@ -119,15 +119,14 @@ class ActiveAdapters(LoadedFeature):
         self._joined = JoinedAdapters([])  # The latest step's, which the next usually needs too.
 
     def remove_request(self, req_id: str, finished: bool) -> None:
-        if self._adapters.pop(req_id, None):
-            self._store.evict(in_use=self._adapters.values())
+        self._adapters.pop(req_id, None)
 
     def add_request(self, request: RequestState, data: NewRequestData) -> None:
         if data.lora_request is not None:
             self._adapters[request.req_id] = self._store.get(data.lora_request)
-            self._store.evict(in_use=self._adapters.values())
 
     def prepare_inputs(self, step: Step, batch: InputBatch, context: ForwardContext) -> InputBatch:
+        self._store.evict(in_use=self._adapters.values())
         if not self._adapters:
             return batch
         by_span = [self._adapters.get(request.req_id) for request in step.requests]

@@ -1,7 +1,5 @@
 """The life cycle of speculative decoding."""
 
-from functools import cached_property
-
 import mlx.nn as nn
 from vllm.config import VllmConfig
 
@@ -44,6 +42,12 @@ class SpecDecodeFeature(Feature):
     def check_and_update_config(self) -> None:
         check_speculative_config(self.vllm_config)
 
+    def fetch(self) -> None:
+        spec_config = self.vllm_config.speculative_config
+        if spec_config.method != "ngram":
+            draft_config = spec_config.draft_model_config
+            self._checkpoint = fetch_checkpoint(self.vllm_config, draft_config, MTP_SIDECARS)
+
     def load(self, model: Model, checkpoint: Checkpoint, device: Device) -> PacedSpeculator:
         assert isinstance(model, DecoderModel)
         enable_rewinding(model)
@@ -64,12 +68,6 @@ class SpecDecodeFeature(Feature):
 
     def add_memory_needs(self, profile: MemoryProfile) -> MemoryProfile:
         return profile._replace(draft_rows=MAX_ROWS)
-
-    @cached_property
-    def _checkpoint(self) -> Checkpoint:
-        """The drafter's checkpoint. It is kept, so that waking from sleep needs no network."""
-        draft_config = self.vllm_config.speculative_config.draft_model_config
-        return fetch_checkpoint(self.vllm_config, draft_config, MTP_SIDECARS)
 
     def _load_mtp_head(self, target: DecoderModel, device: Device) -> Drafter:
         head = build_head(self._checkpoint, target, shim_torch.mlx_dtype(self.model_config.dtype))
