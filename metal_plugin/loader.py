@@ -11,6 +11,7 @@ from metal_plugin.arrays import weight_bytes
 from metal_plugin.cache.layers import AttentionLayer
 from metal_plugin.cache.profile import MemoryProfile
 from metal_plugin.cache.quantized import with_cache_dtype
+from metal_plugin.interception import ModuleCall, watching
 from metal_plugin.log import logger
 from metal_plugin.memory.device import Device, gib
 from metal_plugin.memory.plan import check_weights_fit
@@ -24,10 +25,13 @@ from metal_plugin.models.prompt_embeds import enable_prompt_embeds
 from metal_plugin.models.seam import DecoderModel, Tier
 from metal_plugin.models.sketch import sketch_module
 from metal_plugin.models.speedups import speed_up_if_exact
-from metal_plugin.models.tracing import trace_model
+from metal_plugin.models.tracing import Trace, trace_model
 from metal_plugin.parallel.shard import Shard
 
-_HIDDEN_COPIES = 64  # This estimates a token's activations where no model is loaded to measure.
+# These are in units of a trace's `block_token_bytes`, and are fitted to replays of real models'
+# graphs under Metal's rule for command buffers. A block's own arrays take at most the first. In a
+# small step, the command buffers in flight hold up to the second for the blocks before it.
+_LIVE_OUTPUTS, _HELD_OUTPUTS = 2, 30
 
 
 class ModelLoader:
@@ -86,32 +90,54 @@ class ModelLoader:
     def estimate_memory(self) -> MemoryProfile:
         """Return the model's needs from its sketch, for a plan that is made without weights."""
         module = self.sketch()
-        trace = trace_model(module)
-        step_token = _HIDDEN_COPIES * self.model_config.get_hidden_size() * self.dtype.size
-        return MemoryProfile(trace.layers, weight_bytes(module), trace.num_logits, step_token)
+        return _traced_profile(module, trace_model(module))
 
     def measure_memory(self, model: Model) -> MemoryProfile:
-        """Return the loaded model's needs, with the activations of two short prefills measured."""
+        """Return the loaded model's needs: the estimate, or more if a block is seen to need it."""
         assert isinstance(model, DecoderModel)
+        profile = _traced_profile(model.module, model.trace)
         # On a CPU, a real model takes up to a fifth of a second for each token.
         short, long = (16, 80) if mx.default_device() == mx.gpu else (2, 10)
-        growth = max(_prefill_peak(model, long) - _prefill_peak(model, short), 0)
-        step_token = 2 * growth // (long - short)  # Two steps can be in flight.
+        growth = (_block_peak(model, long) - _block_peak(model, short)) // (long - short)
         score_pair = 0
         has_attention = any(isinstance(layer, AttentionLayer) for layer in model.layers)
         if has_attention and model.tier is Tier.PER_SEQUENCE:
             # The model's own attention may hold two copies of every score.
             num_heads = self.model_config.model_arch_config.total_num_attention_heads or 64
             score_pair = 2 * num_heads * self.dtype.size
-        weights, num_logits = weight_bytes(model.module), model.trace.num_logits
-        return MemoryProfile(model.layers, weights, num_logits, step_token, score_pair=score_pair)
+        step_token = max(profile.step_token, growth)
+        return profile._replace(layers=model.layers, step_token=step_token, score_pair=score_pair)
 
 
-def _prefill_peak(model: Model, num_tokens: int) -> int:
+def _traced_profile(module: nn.Module, trace: Trace) -> MemoryProfile:
+    held_outputs = min(_HELD_OUTPUTS, _LIVE_OUTPUTS * len(module.layers))
+    return MemoryProfile(
+        trace.layers,
+        weight_bytes(module),
+        trace.num_logits,
+        step_token=_LIVE_OUTPUTS * trace.block_token_bytes,
+        held_token=held_outputs * trace.block_token_bytes,
+    )
+
+
+def _block_peak(model: Model, num_tokens: int) -> int:
+    """Return the peak memory of a prefill that waits for the device after each block.
+
+    Without those waits, the command buffers in flight would hold many blocks of so short a
+    prefill, and its peak would say nothing about a long one.
+    """
+
+    def finish(original: ModuleCall, *args: object, **kwargs: object) -> object:
+        output = original(*args, **kwargs)
+        mx.eval(output[0] if isinstance(output, tuple) else output)
+        mx.synchronize()  # A command buffer releases its inputs a little after they are ready.
+        return output
+
     run = DummyRun(model, max_len=num_tokens)
     batch = run.next_batch([1] * num_tokens)
     mx.synchronize()
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    mx.eval(model.forward(batch, run.pool))
+    with watching((block, finish) for block in model.module.layers):
+        mx.eval(model.forward(batch, run.pool))
     return mx.get_peak_memory() - before

@@ -8,9 +8,10 @@ KV_BITS = {"int8_affine": 8, "int4_affine": 4}
 WIRE = "wire_memory"
 
 # With these keys of --additional-config, the front end passes facts on to the workers.
+ENGINE_ID = "metal_plugin_engine"  # A random name, which all the workers and replicas share.
 GIVEN = "metal_plugin_given"  # Which of the arguments that vLLM gives defaults the user has set.
 WORKERS_HERE = "metal_plugin_workers_here"  # The workers on this machine, over all replicas.
 REPLICAS = "metal_plugin_replicas"  # The number of replicas, if they are on several machines.
 PLAN_ONLY = "metal_plugin_plan_only"  # The config is the doctor's, and starts no engine.
 LORA_COPIES = "metal_lora_copies"  # The name of the engine's folder for its copies of adapters.
-INTERNAL = (GIVEN, WORKERS_HERE, REPLICAS, PLAN_ONLY, LORA_COPIES)
+INTERNAL = (ENGINE_ID, GIVEN, WORKERS_HERE, REPLICAS, PLAN_ONLY, LORA_COPIES)

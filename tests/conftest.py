@@ -54,6 +54,14 @@ def _requested_checks(config):
 def pytest_configure(config):
     if config.getoption("update_models_page") and "census" not in _requested_checks(config):
         raise pytest.UsageError("--update-models-page needs -m census.")
+    # Engines that share vLLM's cache folder leave memory for each other, so each process of tests
+    # has its own. The emulator's compiled kernels are kept from run to run.
+    cache = tempfile.TemporaryDirectory(prefix="vllm-cache-")
+    config.add_cleanup(cache.cleanup)
+    kernels = Path(tempfile.gettempdir(), f"metal-plugin-test-kernels-{os.getuid()}")
+    kernels.mkdir(exist_ok=True)
+    Path(cache.name, "metal_emulator").symlink_to(kernels)
+    os.environ["VLLM_CACHE_ROOT"] = cache.name
     if hasattr(config, "workerinput") and _requested_checks(config):
         # MLX builds its CPU kernels under TMPDIR with no lock, and in the long checks the workers
         # of pytest-xdist build the same ones at the same time. So each gets its own folder.

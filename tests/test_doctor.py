@@ -45,6 +45,13 @@ def test_it_draws_a_plan_for_another_mac_without_weights(capsys, config_only):
     assert "Contexts of up to" in output.out
 
 
+@pytest.mark.parametrize(("size", "is_short"), [(24, True), (36, False)])
+def test_it_warns_of_a_context_that_is_too_short_for_an_agent(capsys, config_only, size, is_short):
+    code, output = doctor(capsys, config_only, "--mac", size)
+    assert code == 0
+    assert ("too short for a coding agent" in output.out) == is_short
+
+
 def test_it_says_when_a_model_does_not_fit(capsys, config_only):
     code, output = doctor(capsys, config_only, "--mac", "16")
     assert code == 1

@@ -6,7 +6,9 @@ from metal_plugin.cache.defaults import CHECKPOINT_TOKENS
 from metal_plugin.cache.layers import AttentionLayer, Layer, StateLayer
 from metal_plugin.memory.plan import Needs
 
-_LOGIT_COPIES = 8  # Sampling holds this many float32 copies of each row of logits.
+# Sampling holds this many float32 copies of each row of logits. The most is for top-p without
+# top-k, together with penalties and processed logprobs.
+_LOGIT_COPIES = 24
 _PROMPT_LOGIT_ROWS = 128  # Prompt logprobs hold this many float32 rows of logits at a time.
 # A step holds this many copies of one layer's state for each sequence, since every layer in flight
 # has a state that was read, one that was updated and one that is queued to be written.
@@ -57,9 +59,7 @@ def memory_needs(
         max_context=max_context,
         step_token=step_token,
         sequence=_LOGIT_COPIES * 4 * num_logits + _STATE_COPIES * max(state_sizes, default=0),
-        # A prefill copies one layer's context out of the pages, and the next layer's copy can
-        # exist at the same time.
-        gathered_token=2 * unquantized_token_bytes,
+        gathered_token=unquantized_token_bytes,
         scratch=(_PROMPT_LOGIT_ROWS + _LOGIT_COPIES * draft_rows) * 4 * num_logits,
         full_token=round(waste * sum(size for window, size in token_sizes if not window)),
         windows=windows,

@@ -16,6 +16,7 @@ class MemoryProfile(NamedTuple):
     weights: int
     num_logits: int  # The width of a row of logits.
     step_token: int  # Activations, for each token of a step.
+    held_token: int = 0  # What command buffers in flight can hold besides, for each such token.
     sequence: int = 0  # What features keep for each running request.
     scratch: int = 0  # What features need once, whatever the size of the step.
     score_pair: int = 0  # Attention scores, for each token of a step times each of the context.

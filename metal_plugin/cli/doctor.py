@@ -87,11 +87,13 @@ def _plan(model: str, mac: int | None, report: Report) -> str:
     from metal_plugin.cache.defaults import fit_block_size
     from metal_plugin.cache.specs import LAYOUT
     from metal_plugin.features import enabled_features, model_loader
+    from metal_plugin.memory.claims import MemoryClaim
     from metal_plugin.memory.device import read_device, typical_mac
+    from metal_plugin.memory.plan import AGENT_CONTEXT
     from metal_plugin.options import PLAN_ONLY
-    from metal_plugin.worker.planning import apply_plan, plan_without_cache
+    from metal_plugin.worker.planning import apply_plan, plan_warnings, plan_without_cache
 
-    device = typical_mac(mac) if mac else read_device()
+    device = typical_mac(mac) if mac else MemoryClaim().beside_others(read_device())
     report["device"] = cast(DeviceFacts, asdict(device))
     vllm_config = EngineArgs(model, additional_config={PLAN_ONLY: True}).create_engine_config()
     features = enabled_features(vllm_config)
@@ -106,4 +108,15 @@ def _plan(model: str, mac: int | None, report: Report) -> str:
     else:
         plan = plan_without_cache(profile, device, vllm_config)
     report["plan"] = asdict(plan)
+    report["notes"] += plan_warnings(plan, device)
+    model_config = vllm_config.model_config
+    can_chat = model_config.runner_type == "generate" and not model_config.is_encoder_decoder
+    if can_chat and plan.context < AGENT_CONTEXT:
+        fix = "a smaller model, or pass --kv-cache-dtype int8_affine"
+        if plan.context == model_config.max_model_len:
+            fix = "a model with a longer one"
+        report["notes"].append(
+            f"A context of {plan.context:,} tokens is too short for a coding agent, whose first "
+            f"prompt alone has 14,000. It needs {AGENT_CONTEXT:,}. For that, choose {fix}."
+        )
     return f"{model} fits {device.name}"

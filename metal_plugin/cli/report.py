@@ -18,6 +18,8 @@ class DeviceFacts(TypedDict):
     free: int
     working_set: int
     max_buffer: int
+    claimed: int
+    ram: int
 
 
 class Report(TypedDict):

@@ -2,7 +2,8 @@
 
 The work of attention grows with the number of (query, key) pairs. macOS kills a process whose
 command buffer runs too long, and where MLX has no fused kernel it holds a score for every pair.
-So a piece has a bounded number of pairs, and at most two pieces are in flight.
+Attention that is not paged also copies each context out of the pool, and many requests can share
+one long prefix. So a piece has bounded pairs and copies, and at most two pieces are in flight.
 """
 
 from collections.abc import Iterable
@@ -11,17 +12,16 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from metal_plugin.input_batch import InputBatch, Span
+from metal_plugin.kernels.attention import mlx_has_fused_prefill
 from metal_plugin.kernels.interface import AttentionParams, NewKV, PageFormat, Pages
 from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS
 from metal_plugin.kernels.metadata import AttentionMetadata
+from metal_plugin.memory.plan import MIN_GATHER_BYTES
 
 # The most multiplications in a piece, which take about 0.25 seconds on the slowest Apple GPU.
 MAX_MULTIPLIES = 2**38
 # The most scores in a piece, over all heads, wherever MLX materializes them.
 MAX_SCORES = 2**24
-# A prefill may gather its whole context, which takes memory however few its queries are. So it is
-# charged for at least this many queries.
-_MIN_PREFILL_CHARGE = 256
 # Each of the two pieces in flight holds its scores, masked scores and probabilities in float32.
 _SCORE_COPIES = 6
 
@@ -73,10 +73,16 @@ def _max_pairs(layout: PageFormat, attn_params: AttentionParams, holds_scores: b
     """Return the largest number of (query token, key token) pairs that one piece may have."""
     multiplies_per_score = (2 if attn_params.latent else 1) * layout.head_size + layout.head_size_v
     max_scores = MAX_MULTIPLIES // multiplies_per_score
-    is_fused = mx.default_device() == mx.gpu and not (
-        holds_scores and (attn_params.soft_cap or attn_params.latent or layout.head_size > 128)
-    )
+    # The twin calls MLX's attention, which by itself fuses only some heads, and none over 128.
+    mlx_fuses = mlx_has_fused_prefill(layout, attn_params) and layout.head_size <= 128
+    is_fused = mx.default_device() == mx.gpu and (mlx_fuses or not holds_scores)
     return (max_scores if is_fused else min(max_scores, MAX_SCORES)) // attn_params.num_heads
+
+
+def _num_keys(span: Span, sliding_window: int) -> int:
+    """Return about how many keys a span attends to."""
+    seq_len = span.num_computed_tokens + span.query_len
+    return min(seq_len, sliding_window + span.query_len) if sliding_window else seq_len
 
 
 def _split_step(
@@ -91,28 +97,32 @@ def _split_step(
     """
     batch, sliding_window = attn_metadata.batch, attn_params.sliding_window
     max_pairs = _max_pairs(layout, attn_params, holds_scores)
-    if (
-        batch.only_decodes
-        and sum(span.num_computed_tokens + 1 for span in batch.spans) <= max_pairs
-    ):
-        return []
+    max_gathered = MIN_GATHER_BYTES // layout._replace(bits=0).token_bytes
+    # The shaders read a decode's keys in place. The twin copies them, with up to as much padding.
+    decode_copies = 2 * holds_scores
+    if batch.only_decodes:
+        num_keys = sum(span.num_computed_tokens + 1 for span in batch.spans)
+        if num_keys <= max_pairs and decode_copies * num_keys <= max_gathered:
+            return []
+    prefill_copies = holds_scores or mlx_has_fused_prefill(layout, attn_params)
+    max_gathered = max(max_gathered, *(_num_keys(span, sliding_window) for span in batch.spans))
     piece_spans: list[list[Span]] = [[]]
-    pairs_left = max_pairs
+    pairs_left, gathered_left = max_pairs, max_gathered
     for span, block_table in zip(batch.spans, attn_metadata.block_tables, strict=True):
         position, seq_len = span.num_computed_tokens, span.num_computed_tokens + span.query_len
-        num_keys = min(seq_len, sliding_window + span.query_len) if sliding_window else seq_len
+        num_keys = _num_keys(span, sliding_window)
         while position < seq_len:
             query_len = min(seq_len - position, max(1, max_pairs // num_keys))
-            is_decode = query_len <= MAX_DECODE_TOKENS
-            cost = num_keys * (query_len if is_decode else max(query_len, _MIN_PREFILL_CHARGE))
-            if cost > pairs_left and piece_spans[-1]:
-                piece_spans.append([])
-                pairs_left = max_pairs
+            copies = decode_copies if query_len <= MAX_DECODE_TOKENS else prefill_copies
+            pairs, gathered = num_keys * query_len, num_keys * copies
             # A batch's spans must be sorted by length, so a short remainder starts a new piece.
-            if piece_spans[-1] and query_len < piece_spans[-1][-1].query_len:
+            if (latest := piece_spans[-1]) and (
+                pairs > pairs_left or gathered > gathered_left or query_len < latest[-1].query_len
+            ):
                 piece_spans.append([])
+                pairs_left, gathered_left = max_pairs, max_gathered
             piece_spans[-1].append(Span(position, query_len, [block_table], span.schedule_order))
-            pairs_left -= cost
+            pairs_left, gathered_left = pairs_left - pairs, gathered_left - gathered
             position += query_len
     if len(piece_spans) == 1:
         return []

@@ -10,16 +10,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from metal_plugin.memory.device import Device, gib
+from metal_plugin.memory.device import GIB, Device, gib
 
 # The defaults to try for max_num_batched_tokens and for max_num_seqs, from best to worst.
 _STEP_CHOICES = (2048, 1024, 512, 256, 128)
 _CONCURRENCY_CHOICES = (64, 32, 16, 8, 4, 2, 1)
 _MIN_CONTEXT = 4096  # Unless a flag says so, the server does not start with a shorter context.
+AGENT_CONTEXT = 32_768  # A coding agent needs this much. Its first prompt alone has 14,000 tokens.
 _SMALL_REQUEST = 1024  # In choosing the concurrency, each request counts as this many tokens.
 _LONG_CONTEXT = 131_072  # A coding agent may fill a context of this many tokens.
 _MAX_POOL_CONTEXTS = 8  # With no flags, the pool is capped at this many full-length contexts.
 HEADROOM = 0.9  # The default budget is this fraction of the working set or of the free memory.
+# However little memory is free, the plan has an agent's context, with the first of these steps and
+# concurrencies that fits in its fraction of the working set.
+_AGENT_LIMITS = ((1024, 4, HEADROOM), (512, 2, 1.0))
+# The contexts that one piece of attention copies out of the pool take no more than this, or than
+# the longest of them.
+MIN_GATHER_BYTES = 2**25
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,11 @@ class Needs:
     # These fields give the size of the activations.
     step_token: int  # Bytes per token of a step.
     sequence: int  # Bytes per sequence of a step.
-    gathered_token: int = 0  # Bytes per token of the longest context, which a prefill gathers.
+    # Command buffers in flight hold earlier layers' arrays too: this many bytes per token of a
+    # step, but no more than `max_held`, since a larger step fills a buffer with fewer layers.
+    held_token: int = 0
+    max_held: int = 0
+    gathered_token: int = 0  # Bytes per token of a context that attention copies out of the pool.
     score_pair: int = 0  # Bytes per pair of a token of a step and one of the longest context.
     scratch: int = 0  # Bytes that depend on none of the limits.
 
@@ -53,7 +64,11 @@ class Needs:
     def activations(self, step: int, concurrency: int, context: int) -> int:
         """Return the peak size of the activations under these limits."""
         batch_bytes = step * self.step_token + concurrency * self.sequence
-        return self.scratch + batch_bytes + context * (self.gathered_token + step * self.score_pair)
+        held = min(step * self.held_token, self.max_held)
+        one_context = context * self.gathered_token
+        piece = max(one_context, min(concurrency * one_context, MIN_GATHER_BYTES))
+        # Two pieces are in flight, or the last of one layer and the first of the next.
+        return self.scratch + batch_bytes + held + 2 * piece + context * step * self.score_pair
 
     def cache(self, context: int, step: int) -> int:
         """Return the bytes of pool that one request of `context` tokens needs.
@@ -97,10 +112,23 @@ class Plan:
 def check_weights_fit(device: Device, weights: int) -> None:
     """Raise if `weights` bytes alone exceed the device's working set."""
     if weights > device.working_set:
+        # Nothing else is known of the model yet, so allow generously for the smallest plan.
+        advice = _wired_limit_advice(device, weights + weights // 16 + 2 * GIB)
         raise ValueError(
             f"The model does not fit: its weights take {gib(weights)}, and {device.name} can use "
             f"{gib(device.working_set)}. Choose a smaller model or a lower-bit quantization."
+            + advice
         )
+
+
+def _wired_limit_advice(device: Device, needed: int) -> str:
+    """Return a sentence on how to enlarge the working set, if a safe size holds `needed` bytes."""
+    if needed > (limit := device.largest_safe_working_set):
+        return ""
+    return (
+        f" Or close other apps, and let the GPU use {gib(limit)} until the Mac restarts: "
+        f"sudo sysctl iogpu.wired_limit_mb={limit // 2**20}"
+    )
 
 
 def plan_memory(device: Device, needs: Needs, flags: Flags) -> Plan:
@@ -113,15 +141,24 @@ def plan_memory(device: Device, needs: Needs, flags: Flags) -> Plan:
     ceiling = int((flags.utilization or 1) * device.working_set)
     if flags.pool is not None:  # As in vLLM, a given pool size overrules the utilization.
         ceiling = device.working_set
-    min_total = _min_total(needs, flags, ceiling)
+    _check_flags_fit(device, needs, flags, ceiling)
+    floor = _floor(needs, flags, min(ceiling, device.working_set - device.claimed))
+    min_total = _total(needs, floor)
     budget = ceiling
     if flags.utilization is None and flags.pool is None:
-        # Leave other apps the memory that they use now, unless the model could not start otherwise.
-        budget = max(min_total, int(HEADROOM * min(device.working_set, device.free)))
+        # Leave other apps the memory that they use now, unless the floor needs it.
+        available = min(device.working_set - device.claimed, device.free)
+        budget = max(min_total, int(HEADROOM * available))
 
-    # Of what the smallest plan leaves over, larger steps may take a quarter and the activations of
+    # Of what the floor leaves over, larger steps may take a quarter and the activations of
     # more sequences an eighth. The context gets the rest.
     spare = budget - min_total
+    min_step, min_concurrency = _limits(floor)
+    min_context = floor.context or 1
+
+    def added_activations(step: int, concurrency: int) -> int:
+        at_floor = needs.activations(min_step, min_concurrency, min_context)
+        return needs.activations(step, concurrency, min_context) - at_floor
 
     def step_fits(step: int) -> bool:
         # Sliding-window layers also cache the tokens of the steps in flight, which must not crowd
@@ -129,7 +166,8 @@ def plan_memory(device: Device, needs: Needs, flags: Flags) -> Plan:
         cache_bytes = (
             needs.cache(flags.context, step) if flags.context else 8 * step * needs.sliding_token
         )
-        extra_bytes = (step - _STEP_CHOICES[-1]) * _bytes_per_step_token(needs)
+        added_cache = (step - min_step) * _cache_and_scores_per_step_token(needs)
+        extra_bytes = added_activations(step, min_concurrency) + added_cache
         return extra_bytes <= spare / 4 and cache_bytes <= (flags.pool or cache_bytes)
 
     step = flags.step or _first_fitting(_STEP_CHOICES, step_fits)
@@ -140,8 +178,8 @@ def plan_memory(device: Device, needs: Needs, flags: Flags) -> Plan:
         _CONCURRENCY_CHOICES,
         lambda num_seqs: (
             num_seqs <= step
-            and (num_seqs - 1) * needs.sequence <= spare / 8
-            and num_seqs * request_bytes <= (flags.pool or spare + request_bytes)
+            and added_activations(min_step, num_seqs) <= spare / 8
+            and num_seqs * request_bytes <= (flags.pool or spare + min_concurrency * request_bytes)
         ),
     )
     step = flags.step or max(step, concurrency)
@@ -179,23 +217,45 @@ def plan_memory(device: Device, needs: Needs, flags: Flags) -> Plan:
     return Plan(needs.weights, activations, pool, context, concurrency, step)
 
 
-def _min_total(needs: Needs, flags: Flags, ceiling: int) -> int:
-    """Return the size of the smallest plan that honours the flags.
+def _limits(flags: Flags) -> tuple[int, int]:
+    """Return the smallest step and concurrency that honour the flags."""
+    concurrency = flags.concurrency or 1
+    return flags.step or max(_STEP_CHOICES[-1], concurrency), concurrency
 
-    If that exceeds `ceiling`, raise a ValueError that names the flag to change, where one would do.
-    """
 
-    def total(candidate: Flags) -> int:
-        concurrency = candidate.concurrency or 1
-        step = candidate.step or max(_STEP_CHOICES[-1], concurrency)
-        context = candidate.context or min(_MIN_CONTEXT, needs.max_context)
-        pool = candidate.pool or needs.cache(context, step)
-        if candidate.pool and not candidate.context:
-            # With a pool size but no context given, the context is as long as the pool allows.
-            context = _largest_fitting(
-                needs.max_context, lambda num_tokens: needs.cache(num_tokens, step) <= pool
-            )
-        return needs.weights + needs.activations(step, concurrency, context) + pool
+def _total(needs: Needs, flags: Flags) -> int:
+    """Return the size of the smallest plan that honours the flags."""
+    step, concurrency = _limits(flags)
+    context = flags.context or min(_MIN_CONTEXT, needs.max_context)
+    pool = flags.pool or needs.cache(context, step)
+    if flags.pool and not flags.context:
+        # With a pool size but no context given, the context is as long as the pool allows.
+        context = _largest_fitting(
+            needs.max_context, lambda num_tokens: needs.cache(num_tokens, step) <= pool
+        )
+    return needs.weights + needs.activations(step, concurrency, context) + pool
+
+
+def _floor(needs: Needs, flags: Flags, ceiling: int) -> Flags:
+    """Return the flags, completed with as much of what a coding agent needs as `ceiling` holds."""
+    if flags.pool is not None:
+        return flags
+    context = flags.context or min(AGENT_CONTEXT, needs.max_context)
+    for step, concurrency, fraction in _AGENT_LIMITS:
+        concurrency = flags.concurrency or min(concurrency, flags.step or step)
+        step = flags.step or max(step, concurrency)
+        floor = replace(flags, context=context, step=step, concurrency=concurrency)
+        if _total(needs, floor) <= fraction * ceiling:
+            return floor
+    longest = _largest_fitting(
+        context, lambda n: _total(needs, replace(flags, context=n)) <= ceiling
+    )
+    return replace(flags, context=flags.context or max(longest, min(_MIN_CONTEXT, context)))
+
+
+def _check_flags_fit(device: Device, needs: Needs, flags: Flags, ceiling: int) -> None:
+    """Raise if the smallest plan exceeds `ceiling`, and name a flag to change if one would do."""
+    total = partial(_total, needs)
 
     def fits_with(name: str, value: int) -> bool:
         return total(replace(flags, **{name: value})) <= ceiling
@@ -203,7 +263,7 @@ def _min_total(needs: Needs, flags: Flags, ceiling: int) -> int:
     if flags.pool is not None and flags.pool <= 0:
         raise ValueError("--kv-cache-memory-bytes must be positive.")
     if total(flags) <= ceiling:
-        return total(flags)
+        return
     summary = f"{gib(needs.weights)} of weights, in the {gib(ceiling)} that it may use"
     for name, flag in _FLAG_NAMES.items():
         value = getattr(flags, name)
@@ -216,9 +276,10 @@ def _min_total(needs: Needs, flags: Flags, ceiling: int) -> int:
         given = ", ".join(flag for name, flag in _FLAG_NAMES.items() if getattr(flags, name))
         raise ValueError(f"{given} do not fit together beside {summary}. Lower or drop them.")
     fix = "Raise --gpu-memory-utilization, or choose" if flags.utilization else "Choose"
+    advice = "" if flags.utilization else _wired_limit_advice(device, total(flags))
     raise ValueError(
         f"The model does not fit: it needs at least {gib(total(Flags()))}, with {summary}. "
-        f"{fix} a smaller model or a lower-bit quantization."
+        f"{fix} a smaller model or a lower-bit quantization.{advice}"
     )
 
 
@@ -231,10 +292,10 @@ _FLAG_NAMES = {
 }
 
 
-def _bytes_per_step_token(needs: Needs) -> int:
-    """Return what one more token per step costs in activations, scores and sliding-window cache."""
+def _cache_and_scores_per_step_token(needs: Needs) -> int:
+    """Return what one more token per step costs in sliding-window cache and long-context scores."""
     score_bytes = needs.score_pair * min(needs.max_context, _LONG_CONTEXT)
-    return needs.step_token + needs.in_flight * needs.sliding_token + score_bytes
+    return needs.in_flight * needs.sliding_token + score_bytes
 
 
 def _first_fitting(choices: tuple[int, ...], fits: Callable[[int], bool]) -> int:

@@ -1,5 +1,6 @@
 """Learns what a model caches by running it, since config keys differ from model to model."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -38,9 +39,9 @@ class Trace:
     backbone: nn.Module  # The innermost module that takes all the caches.
     recurrent: list[nn.Module]  # The innermost modules that take a recurrent cache.
     num_logits: int
-    users: list[
-        set[int]
-    ]  # For each layer, the ids of the modules that were running as it was used.
+    block_token_bytes: int  # What the modules of the largest block put out for one token.
+    # For each layer, the ids of the modules that were running as it was used.
+    users: list[set[int]]
 
     def caches(self, stand_ins: Sequence[object]) -> list[object]:
         """Return the list of caches to pass to the model, given a stand-in for each layer."""
@@ -96,15 +97,19 @@ def trace_model(model: nn.Module) -> Trace:
                     use.delta = (entry, inputs)
         return DELTA_RULES["gated_delta_ops"](*arguments)
 
+    output_bytes: Counter[int] = Counter()
     modules = {id(module): module for module in model.modules() if callable(module)}
     with ExitStack() as stack:
-        stack.enter_context(watching((m, partial(_run, call_stack, m)) for m in modules.values()))
+        stack.enter_context(
+            watching((m, partial(_run, call_stack, output_bytes, m)) for m in modules.values())
+        )
         stack.enter_context(
             function_replaced(mx.fast, "scaled_dot_product_attention", watch_attention)
         )
         for name in DELTA_RULES:
             stack.enter_context(function_replaced(gated_delta, name, watch_delta_rule))
         model(mx.array([[1, 2, 3]]), cache=caches)
+        output_bytes.clear()
         num_logits = model(mx.array([[4]]), cache=caches).shape[-1]
 
     layers: list[Layer] = []
@@ -129,8 +134,9 @@ def trace_model(model: nn.Module) -> Trace:
     # these arrays would keep the weights alive as long.
     for use in uses:
         use.fetched, use.delta = None, None
+    block_bytes = max((output_bytes[id(block)] for block in model.layers), default=0)
     tree = [node(cache) for cache in caches]
-    return Trace(layers, tree, backbone, list(recurrent.values()), num_logits, users)
+    return Trace(layers, tree, backbone, list(recurrent.values()), num_logits, block_bytes, users)
 
 
 def check_caches(caches: list[MlxCache]) -> None:
@@ -140,17 +146,28 @@ def check_caches(caches: list[MlxCache]) -> None:
 
 
 def _run(
-    call_stack: CallStack, module: nn.Module, original: ModuleCall, *args: object, **kwargs: object
+    call_stack: CallStack,
+    output_bytes: Counter[int],
+    module: nn.Module,
+    original: ModuleCall,
+    *args: object,
+    **kwargs: object,
 ) -> object:
-    """Call a module, and keep it on `call_stack` meanwhile."""
+    """Call a module, and keep it on `call_stack` meanwhile.
+
+    If it has no modules inside, add the size of its output to that of each module around it.
+    """
     takes_list = any(
         isinstance(value, list) and any(map(_kind, value)) for value in (*args, *kwargs.values())
     )
     call_stack.append(_RunningModule(module, takes_list or "layers" in module))
     try:
-        return original(*args, **kwargs)
+        output = original(*args, **kwargs)
     finally:
         call_stack.pop()
+    if isinstance(output, mx.array) and len(module.modules()) == 1:
+        output_bytes.update({id(outer): output.nbytes for outer, _ in call_stack})
+    return output
 
 
 def _kind(cache: MlxCache) -> str | None:

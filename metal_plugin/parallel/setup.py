@@ -12,8 +12,13 @@ from metal_plugin.parallel.tensor import TensorShard
 
 def worker_device(vllm_config: VllmConfig) -> Device:
     """Return the device, with its memory divided among the workers on this machine."""
+    return read_device().per_worker(num_local_workers(vllm_config))
+
+
+def num_local_workers(vllm_config: VllmConfig) -> int:
+    """Return how many workers this engine has on this machine, over all its replicas."""
     num_workers = vllm_config.parallel_config.local_world_size
-    return read_device().per_worker(vllm_config.additional_config.get(WORKERS_HERE, num_workers))
+    return vllm_config.additional_config.get(WORKERS_HERE, num_workers)
 
 
 def choose_shard(ranks: Ranks, device: Device, vllm_config: VllmConfig) -> Shard:

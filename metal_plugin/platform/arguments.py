@@ -1,8 +1,10 @@
 """Reads vLLM's arguments before it fills in defaults, and so hides which ones the user gave."""
 
+from uuid import uuid4
+
 from vllm.engine.arg_utils import EngineArgs
 
-from metal_plugin.options import GIVEN
+from metal_plugin.options import ENGINE_ID, GIVEN
 from metal_plugin.parallel.config import read_parallel_arguments
 from metal_plugin.platform.gguf import refuse_gguf
 from metal_plugin.platform.ignored_flags import warn_of_ignored_flags
@@ -16,4 +18,8 @@ def read_arguments(arguments: EngineArgs) -> None:
     read_parallel_arguments(arguments)
     warn_of_ignored_flags(arguments)
     given = [name for name in _PLANNED if getattr(arguments, name) is not None]
-    arguments.additional_config = {GIVEN: given} | arguments.additional_config
+    # The default is the integer 4, and the command line gives a float.
+    if arguments.mm_processor_cache_gb is not EngineArgs.mm_processor_cache_gb:
+        given.append("mm_processor_cache_gb")
+    identity = {ENGINE_ID: uuid4().hex}
+    arguments.additional_config = {GIVEN: given} | arguments.additional_config | identity

@@ -1,4 +1,4 @@
-"""Adjusts the logging, signals and exit of vLLM's processes, for a Mac that serves for days."""
+"""Adjusts the environment, logging, signals and exit of vLLM's processes, to serve for days."""
 
 import functools
 import logging
@@ -24,6 +24,9 @@ _NOISE = {
 
 @functools.cache
 def prepare_process() -> None:
+    # macOS unwires buffers after a second or two without GPU work, and each turn of a chat would
+    # pay to wire the weights again. MLX reads this when it first uses the GPU.
+    os.environ.setdefault("MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS", "500")
     for name in ("vllm.v1.metrics.loggers", "vllm.v1.core.kv_cache_planning"):
         logging.getLogger(name).addFilter(_without_device)
     for name, text in _NOISE.items():

@@ -1,5 +1,6 @@
 """Makes the memory plan for a model, and turns it into vLLM's settings and MLX's limits."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 from vllm.config import VllmConfig
@@ -12,10 +13,22 @@ from metal_plugin.cache.needs import memory_needs
 from metal_plugin.cache.profile import MemoryProfile
 from metal_plugin.kernels.pieces import score_bytes
 from metal_plugin.log import logger
+from metal_plugin.memory.claims import MemoryClaim
 from metal_plugin.memory.device import Device, gib, set_limits
 from metal_plugin.memory.plan import HEADROOM, Flags, Needs, Plan, plan_memory
-from metal_plugin.options import GIVEN, WIRE
+from metal_plugin.options import ENGINE_ID, GIVEN, WIRE
 from metal_plugin.parallel.ranks import ALONE, Ranks
+from metal_plugin.parallel.setup import num_local_workers
+
+# Metal commits a command buffer after 50 Mi elements and keeps ten in flight, but weights fill most
+# of them. In replays of real models' graphs, the activations that they hold stay under this.
+_MAX_HELD_ELEMENTS = 2**28
+
+
+def memory_claim(vllm_config: VllmConfig) -> MemoryClaim:
+    """Return this worker's claim on the machine's memory, which is not published yet."""
+    engine = vllm_config.additional_config.get(ENGINE_ID, vllm_config.instance_id)
+    return MemoryClaim(engine, num_local_workers(vllm_config))
 
 
 def apply_plan(
@@ -24,10 +37,12 @@ def apply_plan(
     device: Device,
     vllm_config: VllmConfig,
     ranks: Ranks = ALONE,
+    claim: MemoryClaim | None = None,
 ) -> tuple[Plan, int]:
     """Make the plan, and set the scheduler's limits from it.
 
     Returns the plan, and the number of bytes to offer vLLM so that it allocates the plan's pool.
+    With a `claim`, the plan leaves room for those of other engines, and they for it.
     """
     groups = specs.cache_groups(profile.layers, vllm_config)
     stage_groups = specs.groups_for_stage(
@@ -39,9 +54,13 @@ def apply_plan(
     waste = block_bytes * len(groups) / sum(group.page_size_bytes for group in groups)
     needs = _needs(profile, backend, waste, vllm_config)
     flags = _flags(vllm_config, block_bytes)
-    plan = plan_memory(device, needs, flags)
-    if flags.step is None and plan.step < profile.min_step_tokens:
-        plan = plan_memory(device, needs, replace(flags, step=profile.min_step_tokens))
+    with claim.planning() if claim else nullcontext():
+        device = claim.beside_others(device) if claim else device
+        plan = plan_memory(device, needs, flags)
+        if flags.step is None and plan.step < profile.min_step_tokens:
+            plan = plan_memory(device, needs, replace(flags, step=profile.min_step_tokens))
+        if claim:
+            claim.publish(plan.total, is_allocated=False)
 
     largest_page = max(s.page_size_bytes for g in groups for s in g.kv_cache_specs.values())
     num_blocks = min(plan.pool // block_bytes, device.max_buffer // largest_page)
@@ -75,12 +94,17 @@ def plan_without_cache(profile: MemoryProfile, device: Device, vllm_config: Vllm
     return replace(plan_memory(device, needs, flags), pool=0)
 
 
-def start_plan(plan: Plan, backend: Backend, device: Device, vllm_config: VllmConfig) -> int:
-    """Set MLX's limits, and log what will be served. Returns the bytes that are wired."""
-    # The whole working set is never wired, even if the flags fill it.
-    wanted = min(plan.total, int(HEADROOM * device.working_set))
+def start_plan(
+    plan: Plan, backend: Backend, device: Device, vllm_config: VllmConfig, foreign_bytes: int
+) -> int:
+    """Set MLX's limits, and log what will be served. Returns the bytes that are wired.
+
+    `foreign_bytes` is what MLX holds in this process for anyone else, such as another engine.
+    """
+    # The whole working set is never wired, even if the flags or several servers fill it.
+    wanted = max(0, min(plan.total, int(HEADROOM * device.working_set) - device.claimed))
     wanted = wanted if vllm_config.additional_config.get(WIRE, True) else 0
-    wired = set_limits(wanted, plan.total, plan.activations)
+    wired = set_limits(wanted, plan.total + foreign_bytes, plan.activations)
     logger.info(
         "Serving on the %s backend (%s): weights %s, activations %s, KV pool %s, wired limit "
         "%s; contexts of %d tokens, %d requests at once, steps of %d tokens",
@@ -88,13 +112,27 @@ def start_plan(plan: Plan, backend: Backend, device: Device, vllm_config: VllmCo
         *map(gib, (plan.weights, plan.activations, plan.pool, wired)),
         *(vllm_config.model_config.max_model_len, plan.concurrency, plan.step),
     )
-    if plan.total > device.free:
-        logger.warning(
-            "That is more than the %s that was free, so other apps will be swapped out. "
-            "Close some, or choose a smaller model or pool.",
-            gib(device.free),
-        )
+    for warning in plan_warnings(plan, device):
+        logger.warning(warning)
     return wired
+
+
+def plan_warnings(plan: Plan, device: Device) -> list[str]:
+    """Return what the user should know about a plan that works, but strains the machine."""
+    warnings = []
+    if plan.total > (room := min(device.free, device.working_set - device.claimed)):
+        warnings.append(
+            f"The plan takes {gib(plan.total)}, which is more than the {gib(max(room, 0))} that "
+            "was free, so other apps will be swapped out. Close some, or choose a smaller model or "
+            "--max-model-len."
+        )
+    if device.claimed:
+        warnings.append(
+            f"Other vLLM engines on this machine have planned for {gib(device.claimed)}, which "
+            "leaves less for this one. To divide the memory yourself, give each its "
+            "--gpu-memory-utilization."
+        )
+    return warnings
 
 
 def _needs(
@@ -119,6 +157,8 @@ def _needs(
     return replace(
         needs,
         scratch=scratch,
+        held_token=profile.held_token,
+        max_held=_MAX_HELD_ELEMENTS * vllm_config.model_config.dtype.itemsize,
         sequence=needs.sequence + profile.sequence,
         score_pair=profile.score_pair,
         in_flight=max(2, vllm_config.max_concurrent_batches),

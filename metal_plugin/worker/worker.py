@@ -32,7 +32,7 @@ from metal_plugin.worker.backends import checked_backend
 from metal_plugin.worker.executor import PlannedSettings, planned_settings
 from metal_plugin.worker.model_runner import SLEEP_TAGS, MetalModelRunner
 from metal_plugin.worker.pipeline_runner import PipelineModelRunner
-from metal_plugin.worker.planning import apply_plan, plan_without_cache, start_plan
+from metal_plugin.worker.planning import apply_plan, memory_claim, plan_without_cache, start_plan
 
 
 class MetalWorker(WorkerBase):
@@ -52,7 +52,9 @@ class MetalWorker(WorkerBase):
         )
         self._replicas = join_replicas(self.vllm_config, self.rank)
         # The plan needs the free memory as it is before the weights load.
+        self._claim = memory_claim(self.vllm_config)
         self._device_facts = worker_device(self.vllm_config)
+        self._foreign_bytes = mx.get_active_memory()
         self.shard = choose_shard(self.ranks, self._device_facts, self.vllm_config)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
@@ -90,7 +92,7 @@ class MetalWorker(WorkerBase):
         profile = self.model_runner.profile_memory()
         profile = profile._replace(layers=self._all_layers, stage_layers=stage)
         self.plan, offered = apply_plan(
-            profile, self.backend, self._device_facts, self.vllm_config, self.ranks
+            profile, self.backend, self._device_facts, self.vllm_config, self.ranks, self._claim
         )
         return offered
 
@@ -102,10 +104,14 @@ class MetalWorker(WorkerBase):
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        self._wired = start_plan(self.plan, self.backend, self._device_facts, self.vllm_config)
+        device = self._claim.beside_others(self._device_facts)
+        self._wired = start_plan(
+            self.plan, self.backend, device, self.vllm_config, self._foreign_bytes
+        )
         watch_pressure(self.plan.pool, self._stopped)
         start_layer = self._stage_layers.start
         self.model_runner.initialize_kv_cache(kv_cache_config, self.backend, start_layer)
+        self._claim.publish(self.plan.total, is_allocated=True)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """Do nothing, since the check in `determine_available_memory` has compiled the shaders."""
@@ -123,11 +129,15 @@ class MetalWorker(WorkerBase):
         # vLLM starts a step before it reads the previous one, whose error is the real cause.
         if self._failure is not None:
             raise self._failure
+        was_asleep = bool(self.model_runner.sleeping_tags)
         try:
-            return self.model_runner.execute_model(scheduler_output)
+            output = self.model_runner.execute_model(scheduler_output)
         except Exception as error:
             self._fail(error)
             raise
+        if was_asleep and not self.model_runner.sleeping_tags:
+            self._claim.publish(self.plan.total, is_allocated=True)
+        return output
 
     def sample_tokens(
         self, grammar_output: GrammarOutput | None
@@ -162,12 +172,14 @@ class MetalWorker(WorkerBase):
     def sleep(self, level: int = 1) -> None:
         """Drop the weights at both levels, since unified memory has nowhere to offload them to."""
         self.model_runner.discard(SLEEP_TAGS)
+        self._claim.withdraw()
 
     def discard(self, tags: Sequence[str]) -> None:
         self.model_runner.discard(tags)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         self.model_runner.wake_up(tags or SLEEP_TAGS)
+        self._claim.publish(self.plan.total, is_allocated=True)
 
     def reload_weights(self) -> None:
         """Do nothing. vLLM's recipe for level 2 calls this after `wake_up`, which has read them."""
@@ -238,6 +250,7 @@ class MetalWorker(WorkerBase):
         if self.model_runner is None:  # Start-up failed before the model was loaded.
             return
         self._stopped.set()
+        self._claim.withdraw()
         # vllm.LLM can start another engine in this process while it still holds this worker.
         self.model_runner.shutdown()
         for feature in self.features:

@@ -10,6 +10,16 @@ from tests.support.backends import BACKENDS
 from tests.support.pages import Contexts
 
 
+@pytest.mark.parametrize(
+    ("head_size", "is_fused"), [(16, False), (64, True), (112, False), (128, True), (256, False)]
+)
+def test_the_twin_on_a_gpu_bounds_the_scores_that_mlx_holds(monkeypatch, head_size, is_fused):
+    monkeypatch.setattr(mx, "default_device", lambda: mx.gpu)
+    layout = PageFormat(2, head_size, head_size, mx.bfloat16)
+    num_scores = 8 * pieces._max_pairs(layout, AttentionParams(8, 1.0), holds_scores=True)
+    assert (num_scores > pieces.MAX_SCORES) == is_fused
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("window", [0, 21])
 @pytest.mark.parametrize("max_pairs", [1, 700, 3000])

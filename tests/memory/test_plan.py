@@ -16,11 +16,11 @@ from metal_plugin.cache.defaults import fit_block_size
 from metal_plugin.cache.needs import memory_needs
 from metal_plugin.cache.profile import MemoryProfile
 from metal_plugin.memory.device import GIB, Device, typical_mac
-from metal_plugin.memory.plan import Flags, plan_memory
+from metal_plugin.memory.plan import AGENT_CONTEXT, Flags, plan_memory
 from metal_plugin.models.sketch import sketch_module
 from metal_plugin.models.tracing import trace_model
 from metal_plugin.options import PLAN_ONLY
-from metal_plugin.worker.planning import apply_plan
+from metal_plugin.worker.planning import apply_plan, plan_warnings
 from tests.support.real_shapes import MODELS
 
 GB = 10**9
@@ -39,7 +39,7 @@ def needs(name):
         max_context=text["max_position_embeddings"],
         step_token=128 * text["hidden_size"],
         num_logits=trace.num_logits,
-        block_size=832 if name == "Qwen3.5-27B" else 64,
+        block_size={"Qwen3.5-27B": 832, "Qwen3.5-35B-A3B": 1088}.get(name, 64),
     )
 
 
@@ -112,10 +112,11 @@ def test_vllm_finds_room_for_the_planned_context(tmp_path, name, size, speculati
 
 # The least context for each of SIZES, in thousands of tokens. None is a refusal.
 TABLE = {
-    "Qwen3-4B": (10, 40, 100, 131, 262, 262),
-    "Qwen3.5-27B": (None, None, 30, 131, 262, 262),
-    "Gemma 4 31B": (None, None, 4, 100, 262, 262),
+    "Qwen3-4B": (10, 32, 100, 131, 262, 262),
+    "Qwen3.5-27B": (None, None, 32, 131, 262, 262),
+    "Gemma 4 31B": (None, None, 30, 100, 262, 262),
     "gpt-oss-20b": (None, None, 131, 131, 131, 131),
+    "Qwen3.5-35B-A3B": (None, None, 32, 262, 262, 262),
     "Kimi-K2": (None,) * 6,
 }
 
@@ -131,7 +132,7 @@ def test_every_mac_with_no_flags(name, size):
     plan = plan_memory(device, needs(name), Flags())
     assert_sound(device, needs(name), plan)
     assert plan.context >= 1000 * least
-    assert plan.total <= 0.9 * device.free
+    assert plan.total <= 0.9 * device.free or plan.context < 1.01 * AGENT_CONTEXT
 
 
 @pytest.mark.parametrize("size", [128, 512])
@@ -145,7 +146,7 @@ def test_a_hybrid_that_nearly_fills_the_working_set_starts(free):
     model = replace(needs("Qwen3.5-27B"), weights=int(19.7 * GB))
     plan = plan_memory(device, model, Flags())
     assert_sound(device, model, plan)
-    assert plan.context >= (20_000 if free > 20 * GB else 4096)
+    assert plan.context >= AGENT_CONTEXT
 
 
 def test_gemma_in_16_bits_starts_on_128_gb_and_takes_its_whole_context_if_asked():
@@ -181,6 +182,33 @@ def test_a_flag_that_is_too_large_is_refused_with_the_largest_that_fits(field, f
     assert_sound(device, model, plan)
     with pytest.raises(ValueError, match=flag):
         plan_memory(device, model, Flags(**{field: advice + 1}))
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-27B", "Qwen3.5-35B-A3B"])
+@pytest.mark.parametrize("size", [32, 36])
+@pytest.mark.parametrize("free", [0, 0.45])
+def test_an_agent_is_served_however_little_is_free(name, size, free):
+    device = replace(typical_mac(size), free=int(free * size * GIB))
+    plan = plan_memory(device, needs(name), Flags())
+    assert_sound(device, needs(name), plan)
+    assert plan.context >= AGENT_CONTEXT and plan.step >= 512 and plan.concurrency >= 2
+    assert "swapped out" in plan_warnings(plan, device)[0]
+
+
+@pytest.mark.parametrize(("weights", "size"), [(16.1, 24), (15.6, 24), (23, 32), (100, 128)])
+def test_a_refusal_names_a_wired_limit_with_which_the_model_fits(weights, size):
+    device, model = typical_mac(size), replace(needs("Qwen3.5-27B"), weights=int(weights * GIB))
+    with pytest.raises(ValueError, match="does not fit") as refusal:
+        plan_memory(device, model, Flags())
+    limit = int(re.search(r"iogpu.wired_limit_mb=(\d+)$", str(refusal.value))[1]) * 2**20
+    assert limit <= (size - 4) * GIB
+    device = replace(device, working_set=limit)
+    assert_sound(device, model, plan_memory(device, model, Flags()))
+
+
+def test_no_wired_limit_is_named_that_would_starve_macos():
+    with pytest.raises(ValueError, match=r"lower-bit quantization\.$"):
+        plan_memory(typical_mac(16), needs("Qwen3.5-27B"), Flags())
 
 
 @pytest.mark.parametrize("size", [16, 128])

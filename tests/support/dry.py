@@ -114,7 +114,7 @@ def hollow_module(config):
     return module.update(tree_map(lambda x: _hollow(x.shape, x.dtype), module.parameters()))
 
 
-def _served(config):
+def served(config):
     module = hollow_module(config)
     model = DecoderModel(module, trace_model(module))
 
@@ -136,7 +136,7 @@ def dry_engine(config, **options):
         stack.enter_context(mock.patch("metal_plugin.platform.registry.check_install"))
         stack.enter_context(mock.patch("metal_plugin.platform.config.check_model"))
         replaced = {
-            "load": lambda *_: _served(config),
+            "load": lambda *_: served(config),
             "measure_memory": lambda _, model: MemoryProfile(
                 model.layers, 1, model.trace.num_logits, 1
             ),

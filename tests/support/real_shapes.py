@@ -33,6 +33,25 @@ _QWEN_27B = config_for(
     num_experts=0,
     max_position_embeddings=262144,
 )
+_QWEN_35B = config_for(
+    "qwen3_5_moe",
+    vocab_size=248320,
+    hidden_size=2048,
+    num_hidden_layers=40,
+    num_attention_heads=16,
+    num_key_value_heads=2,
+    head_dim=256,
+    full_attention_interval=4,
+    linear_num_key_heads=16,
+    linear_num_value_heads=32,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    num_experts=256,
+    num_experts_per_tok=8,
+    moe_intermediate_size=512,
+    shared_expert_intermediate_size=512,
+    max_position_embeddings=262144,
+)
 _GEMMA_31B = config_for(
     "gemma4",
     vocab_size=262144,
@@ -95,5 +114,6 @@ MODELS = {
     "Qwen3.5-27B": (_QWEN_27B | FOUR_BITS, 27),
     "Gemma 4 31B": (_GEMMA_31B | FOUR_BITS, 31),
     "gpt-oss-20b": (_GPT_OSS_20B | FOUR_BITS, 21),
+    "Qwen3.5-35B-A3B": (_QWEN_35B | FOUR_BITS, 35),
     "Kimi-K2": (_KIMI_K2 | FOUR_BITS, 1026),
 }

@@ -5,9 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
-from vllm import SamplingParams
+from vllm import EngineArgs, SamplingParams
 
 from metal_plugin.cache.profile import MemoryProfile
+from metal_plugin.features.multimodal.feature import MultiModalFeature
 from metal_plugin.features.multimodal.images import Images
 from tests.support import drafts, pictures
 from tests.support.backends import BACKENDS, SHADERS
@@ -106,6 +107,16 @@ def test_the_plan_counts_the_tower_unless_it_is_left_out(saved):
         check(running, theirs, (words(0, 9), []))
         assert running.feature(Images) is None
         assert running.worker.plan.weights == both.weights - added.weights
+
+
+def test_the_plan_counts_the_cache_of_processed_images(saved):
+    folder, scratch = str(saved("gemma4")[0]), {}
+    for given in ({}, {"mm_processor_cache_gb": 4.0}, {"mm_processor_cache_gb": 0}):
+        vllm_config = EngineArgs(folder, dtype="float32", **given).create_engine_config()
+        size = vllm_config.model_config.multimodal_config.mm_processor_cache_gb
+        needs = MultiModalFeature(vllm_config).add_memory_needs(MemoryProfile([], 0, 1, 1))
+        scratch[size] = needs.scratch
+    assert {size: x - scratch[0] for size, x in scratch.items()} == {0.5: 2**29, 4: 2**32, 0: 0}
 
 
 @pytest.mark.parametrize("flag", ["max_num_batched_tokens", "long_prefill_token_threshold"])

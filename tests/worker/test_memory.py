@@ -15,7 +15,7 @@ from vllm import EngineArgs, SamplingParams
 from vllm.exceptions import VLLMValidationError
 
 from metal_plugin.arrays import weight_bytes
-from metal_plugin.kernels import jobs
+from metal_plugin.kernels import jobs, pieces
 from metal_plugin.loader import ModelLoader
 from metal_plugin.memory import device, pressure
 from metal_plugin.models.checkpoint import open_checkpoint
@@ -110,6 +110,45 @@ def test_peak_memory_grows_no_faster_than_the_context(checkpoint):
             peaks.append(mx.get_peak_memory() - before)
         assert peaks[1] <= 10 * peaks[0]
         assert peaks[1] <= running.worker.plan.activations
+
+
+def peak_beyond_idle(action):
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    action()
+    mx.synchronize()
+    return mx.get_peak_memory() - before
+
+
+@pytest.mark.parametrize("top_p", [0.5, 0.95])
+def test_64_streams_of_top_p_stay_within_the_plan(checkpoint, record_property, top_p):
+    folder = checkpoint("llama", vocab_size=150_000, num_hidden_layers=1)
+    params = SamplingParams(top_p=top_p, repetition_penalty=1.1, max_tokens=3, ignore_eos=True)
+    with engine(folder, BACKENDS[-1], record=False, max_num_seqs=64) as running:
+        prompts = [prompt(seed, 2) for seed in range(64)]
+        peak = peak_beyond_idle(lambda: running.generate(prompts, params))
+        record_property("MiB, peak and plan", (peak >> 20, running.worker.plan.activations >> 20))
+        assert 64 * 4 * 150_000 * 8 < peak <= running.worker.plan.activations
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_16_requests_on_one_cached_prefix_stay_within_the_plan(
+    checkpoint, monkeypatch, record_property, backend
+):
+    """A context takes 32 MiB in one layer, so 16 copies at once would be 512 MiB."""
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
+    folder = checkpoint("llama", num_hidden_layers=1, max_position_embeddings=4200, **heads)
+    monkeypatch.setattr(pieces, "MAX_SCORES", 2**21)  # Otherwise the room for scores would do.
+    options = {"max_model_len": 4200, "max_num_batched_tokens": 256}
+    with engine(folder, backend, record=False, **options) as running:
+        prefix = prompt(0, 4096)
+        running.generate([[*prefix, 5]], max_tokens=1)
+        prompts, outputs = [prefix + prompt(seed, 12) for seed in range(1, 17)], []
+        peak = peak_beyond_idle(lambda: outputs.extend(running.generate(prompts, max_tokens=1)))
+        assert {output.num_cached_tokens for output in outputs} == {4096}
+        record_property("MiB, peak and plan", (peak >> 20, running.worker.plan.activations >> 20))
+        assert peak <= running.worker.plan.activations < 2**28
 
 
 def test_the_plan_sets_what_the_user_left_open(checkpoint):

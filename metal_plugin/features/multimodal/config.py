@@ -20,10 +20,13 @@ from metal_plugin.models.families.vision import (
     accept_processor_names,
 )
 from metal_plugin.models.vlm import INSTALL, has_vlm
+from metal_plugin.options import GIVEN
 
 # The default limit for a model that takes images of any size, where it makes 4,096 tokens. The
 # checkpoints' own limits take gigabytes of memory, and seconds for each layer.
 MAX_PIXELS = 2**22
+# vLLM's 4 GiB for processed images would come out of the KV pool. This holds some 30 screenshots.
+_PROCESSOR_CACHE_GB = 0.5
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 # For each flag that must stay off, its field in MultiModalConfig.
 _REFUSED = {
@@ -62,6 +65,10 @@ def check_and_update_config(vllm_config: VllmConfig) -> None:
         mm_config.limit_per_prompt[modality] = options(count=0)
     if mm_config.mm_processor_cache_type != "lru":
         raise ValueError("metal-plugin does not support --mm-processor-cache-type shm.")
+    is_default = "mm_processor_cache_gb" not in vllm_config.additional_config.get(GIVEN, ())
+    if is_default and mm_config.mm_processor_cache_gb > _PROCESSOR_CACHE_GB:
+        mm_config.mm_processor_cache_gb = _PROCESSOR_CACHE_GB
+        logger.info("Caching %g GiB of images (--mm-processor-cache-gb)", _PROCESSOR_CACHE_GB)
     accept_processor_names()  # The engine's process needs this too, and parses no config.
     kwargs = mm_config.mm_processor_kwargs or {}
     if model_config.uses_mrope and not {"max_pixels", "size", "images_kwargs"} & set(kwargs):

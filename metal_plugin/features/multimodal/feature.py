@@ -12,7 +12,7 @@ from metal_plugin.cache.profile import MemoryProfile
 from metal_plugin.features.interface import Feature, ParsedConfig
 from metal_plugin.features.multimodal import config
 from metal_plugin.features.multimodal.images import Images
-from metal_plugin.memory.device import Device
+from metal_plugin.memory.device import GIB, Device
 from metal_plugin.models.checkpoint import Checkpoint
 from metal_plugin.models.configs import Config
 from metal_plugin.models.families import vision
@@ -57,7 +57,7 @@ class MultiModalFeature(Feature):
         return [vision.sketch_tower(self._tower_config(), dtype)] if self._takes_images() else []
 
     def add_memory_needs(self, profile: MemoryProfile) -> MemoryProfile:
-        """Add the tower's activations for the largest image, and a full encoder cache."""
+        """Add the tower's activations for the largest image, and both caches when full."""
         if not self._takes_images():
             return profile
         model_config, sizes = self.model_config, self.model_config.hf_config.vision_config
@@ -69,8 +69,9 @@ class MultiModalFeature(Feature):
         embedding = (1 + vision.num_deepstack_layers(model_config)) * model_config.get_hidden_size()
         values = patches * patch + vision.num_mask_values(model_config, patches)
         values += budget.encoder_cache_size * embedding
+        processor_cache = int(model_config.multimodal_config.mm_processor_cache_gb * GIB)
         return profile._replace(
-            scratch=profile.scratch + values * model_config.dtype.itemsize,
+            scratch=profile.scratch + values * model_config.dtype.itemsize + processor_cache,
             min_step_tokens=self._min_step_tokens(num_tokens + _MARKER_TOKENS),
         )
 
@@ -91,8 +92,8 @@ class MultiModalFeature(Feature):
         scheduler_config = self.vllm_config.scheduler_config
         if not scheduler_config.disable_chunked_mm_input:
             return 0
-        given = [*self.vllm_config.additional_config.get(GIVEN, ()), "long_prefill_token_threshold"]
-        for name in set(given) - {"max_num_seqs"}:
+        given = self.vllm_config.additional_config.get(GIVEN, ())
+        for name in [*(n for n in given if n.endswith("_tokens")), "long_prefill_token_threshold"]:
             if 0 < getattr(scheduler_config, name) < image_tokens:
                 raise ValueError(
                     f"This model reads an image in one step, of up to {image_tokens} tokens. Raise "
