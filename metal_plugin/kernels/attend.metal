@@ -26,7 +26,9 @@ constexpr int QUERY_SIZE = LATENT ? WIDTH : KEY_SIZE;
 constexpr int OUTPUT_SIZE = LATENT ? KEY_SIZE : VALUE_SIZE;
 constexpr int VALUE_AT = LATENT ? 0 : KEY_SIZE;
 constexpr int ROWS = 8 * FRAGMENTS;
-constexpr int KEYS = 32;  // The main loop takes the keys in tiles of this many.
+// The main loop takes the keys in tiles of this many. The largest threadgroups take shorter tiles,
+// so that `partial_scores` stays within 16 KB.
+constexpr int KEYS = SPLITS * ROWS > 128 ? 16 : 32;
 constexpr int KEY_FRAGMENTS = KEYS / 8;
 // A chunk is 16 dimensions: one vector of 4 for each lane of a fragment row.
 constexpr int KEY_CHUNKS = (QUERY_SIZE + 16 * SPLITS - 1) / (16 * SPLITS);

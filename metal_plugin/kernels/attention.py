@@ -19,8 +19,10 @@ from metal_plugin.kernels.jobs import (
 from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.shaders import Launch, Template, page_template
 
-MAX_HEAD_SIZE = 1024  # At this size, merge.metal fills the 32 KB of threadgroup memory.
-_MERGE_SPLITS = 8  # The number of SIMD groups in a threadgroup of merge.metal.
+MAX_HEAD_SIZE = 1024
+# A kernel takes at most this much threadgroup memory. Metal allows twice as much, but its shader
+# validation can double what a kernel takes.
+_THREADGROUP_BYTES = 16 * 1024
 
 
 class AttentionLaunch(NamedTuple):
@@ -96,18 +98,7 @@ def attention_launches(
             ((max(jobs.num_outputs, 8), num_heads), mx.float32),
         ]
         attend = Launch("attend", page_words, template, grid, outputs, (32 * num_splits, 1, 1))
-        merge = Launch(
-            "merge",
-            None,
-            [
-                ("T", layout.dtype),
-                ("HEADS", num_heads),
-                ("SIZE", output_size),
-                ("SPLITS", _MERGE_SPLITS),
-            ],
-            (32 * _MERGE_SPLITS, num_heads, jobs.num_tokens),
-            [((jobs.num_tokens, num_heads, 1, output_size), layout.dtype)],
-        )
+        merge = merge_launch(layout.dtype, jobs.num_tokens, num_heads, output_size)
         inputs = (attn_metadata.flat_block_tables, jobs.table, variant.attn_params)
         return AttentionLaunch(attend, inputs, variant.placeholder, merge, jobs.merge_table)
 
@@ -121,6 +112,34 @@ def attention_launches(
         else:
             launches.append(launch_for(prefill_jobs(attn_metadata)))
     return launches
+
+
+def merge_launch(dtype: mx.Dtype, num_tokens: int, num_heads: int, head_size: int) -> Launch:
+    """Return the launch of merge.metal whose output is [num_tokens, num_heads, 1, head_size]."""
+    # Each SIMD group keeps a float32 sum of `head_size` elements in threadgroup memory.
+    num_splits = min(8, _THREADGROUP_BYTES // (4 * head_size))
+    template: Template = [
+        ("T", dtype),
+        ("HEADS", num_heads),
+        ("SIZE", head_size),
+        ("SPLITS", num_splits),
+    ]
+    grid = (32 * num_splits, num_heads, num_tokens)
+    return Launch("merge", None, template, grid, [((num_tokens, num_heads, 1, head_size), dtype)])
+
+
+def decode_query_lens(layout: PageFormat, attn_params: AttentionParams) -> list[int]:
+    """Return one query length for each tiling of attend.metal that a step's decodes can launch.
+
+    Each is the shortest of several tokens that has its tiling, or 1 if there is no such length.
+    """
+    query_size = layout.head_size + attn_params.latent * layout.head_size_v
+    head_size = max(query_size, layout.head_size_v)
+    queries_per_kv = attn_params.num_heads // layout.num_kv_heads
+    query_lens: dict[tuple[int, int], int] = {}
+    for query_len in (*range(2, MAX_DECODE_TOKENS + 1), 1):
+        query_lens.setdefault(_tiling(head_size, query_len * queries_per_kv), query_len)
+    return sorted(query_lens.values())
 
 
 def mlx_has_fused_prefill(layout: PageFormat, attn_params: AttentionParams) -> bool:

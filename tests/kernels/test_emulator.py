@@ -140,7 +140,7 @@ INVALID = {
     "libm": ("out[0] = expf(1.0f);", "undeclared"),
     "variable length": ("float x[int(a[0])]; out[0] = 1;", "not a constant"),
     "reserved name": ("int kernel = 1; out[0] = kernel;", "expected"),
-    "threadgroup memory": ("threadgroup float x[8193]; x[0] = 1; out[0] = x[0];", "32 KB"),
+    "threadgroup memory": ("threadgroup float x[4097]; x[0] = 1; out[0] = x[0];", "16 KB"),
     "barrier for one group": (f"{INDEX} if (i < 32) {BARRIER}", "only some threads"),
     "barrier for some lanes": (f"{INDEX} if (i % 2) {BARRIER}", "only some threads"),
     "array overrun": (f"{INDEX} threadgroup float x[8]; x[i] = 1;", "out of bounds"),
@@ -172,7 +172,7 @@ def test_rejects_invalid_helpers(header, message):
 
 def test_accepts_the_valid_neighbours():
     """The valid counterparts of the cases in `INVALID` compile and run."""
-    source = f"""{INDEX} threadgroup float x[8192];
+    source = f"""{INDEX} threadgroup float x[4096];
         const device float* p = a; const constant float* q = b;
         x[i] = p[0] + q[0] + i; {BARRIER} out[i] = bfloat(x[63 - i]);"""
     out = run(source, [mx.ones(8), mx.ones(7)], dtype=mx.bfloat16)

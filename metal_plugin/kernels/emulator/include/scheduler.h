@@ -103,8 +103,9 @@ static void run_threadgroup(int count, bool backwards) {
 // counts threads, so the threadgroups at its edges can be partial.
 extern "C" __attribute__((visibility("default"))) const char* dispatch(
     void** buffers, const uint* grid, const uint* group, char* stacks, size_t stack_size) {
-  if (__stop_threadgroup_memory - __start_threadgroup_memory > 32768)
-    return "threadgroup memory exceeds 32 KB";
+  // Metal allows 32 KB, but its shader validation can double what a kernel takes.
+  if (__stop_threadgroup_memory - __start_threadgroup_memory > 16384)
+    return "threadgroup memory exceeds 16 KB";
   bound = buffers, failure = nullptr;
   const auto fit = [&](int axis) { return (grid[axis] + group[axis] - 1) / group[axis]; };
   const uint3 groups = {fit(0), fit(1), fit(2)};
