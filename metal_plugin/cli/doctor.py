@@ -65,18 +65,12 @@ def _install() -> str:
 
 
 def _shaders() -> str:
-    import mlx.core as mx
-
-    from metal_plugin.kernels.interface import AttentionParams, PageFormat, StateFormat
-    from metal_plugin.kernels.selfcheck import check_pages, check_states
+    from metal_plugin.kernels.selfcheck.every_shader import check_every_shader
 
     backend = selected_backend()
     if backend == "portable":
         return "not used by this backend"
-    for size in (128, 256):
-        layout = PageFormat(2, size, size, mx.bfloat16)
-        check_pages(backend, layout, 64, [AttentionParams(8, size**-0.5)])
-    check_states(backend, StateFormat(((3, 64), (2, 32, 32)), (mx.bfloat16, mx.float32)))
+    check_every_shader(backend)
     return "they match their plain-MLX twins"
 
 

@@ -71,10 +71,15 @@ def count_decodes(attn_metadata: AttentionMetadata) -> int:
     return sum(span.query_len <= MAX_DECODE_TOKENS for span in attn_metadata.batch.spans)
 
 
+def keys_per_partition(num_kv_heads: int) -> int:
+    """Return the number of keys in a partition of a decode."""
+    # A job gets threadgroups for each KV head, so with one head it takes more to fill the GPU.
+    return PARTITION if num_kv_heads > 1 else PARTITION // 2
+
+
 def decode_jobs(attn_metadata: AttentionMetadata, sliding_window: int, num_kv_heads: int) -> Jobs:
     """Return one job for each partition of the keys that each decode span can see."""
-    # A job gets threadgroups for each KV head, so with one head it takes more to fill the GPU.
-    partition_size = PARTITION if num_kv_heads > 1 else PARTITION // 2
+    partition_size = keys_per_partition(num_kv_heads)
     # These are plain tuples because they are built and hashed for every request in every step.
     extents = tuple(
         (

@@ -7,7 +7,8 @@ import mlx.core as mx
 
 from metal_plugin.backend import Backend
 from metal_plugin.cache.layers import AttentionLayer, Layer
-from metal_plugin.kernels.selfcheck import check_pages, check_states
+from metal_plugin.kernels.selfcheck.pages import check_pages
+from metal_plugin.kernels.selfcheck.states import check_states
 from metal_plugin.log import logger
 
 

@@ -7,10 +7,10 @@ import pytest
 
 from metal_plugin.backend import Backend
 from metal_plugin.cache.layers import AttentionLayer, StateLayer
-from metal_plugin.kernels import shaders
 from metal_plugin.kernels.emulator.kernel import EmulatedKernel
 from metal_plugin.kernels.interface import AttentionParams, PageFormat, StateFormat
 from metal_plugin.worker.backends import checked_backend
+from tests.kernels.real_layers import break_shader
 from tests.support.backends import SHADERS
 
 LAYERS = [
@@ -34,13 +34,7 @@ FAULTS = {
 @pytest.mark.skipif(not SHADERS, reason="nothing here runs the shaders")
 @pytest.mark.parametrize("fault", FAULTS)
 def test_metal_falls_back_loudly_when_a_shader_is_wrong(monkeypatch, caplog, fault):
-    name, old, new = FAULTS[fault]
-    original = shaders.source
-    assert old in original(name)
-    monkeypatch.setattr(
-        shaders, "source", lambda n: original(n).replace(old, new) if n == name else original(n)
-    )
-    monkeypatch.setattr(shaders, "_kernel", shaders._kernel.__wrapped__)
+    break_shader(monkeypatch, *FAULTS[fault])
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     if not mx.metal.is_available():
         monkeypatch.setattr(mx.fast, "metal_kernel", EmulatedKernel)

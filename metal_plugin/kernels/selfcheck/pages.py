@@ -1,0 +1,126 @@
+"""The start-up check of the shaders that serve an attention layer."""
+
+from collections.abc import Collection
+
+import mlx.core as mx
+import numpy as np
+
+from metal_plugin.backend import Backend
+from metal_plugin.kernels.attention import can_fuse_write, decode_query_lens, merge_launch
+from metal_plugin.kernels.interface import AttentionParams, PageFormat, Pages, Storage
+from metal_plugin.kernels.jobs import PREFILL_TOKENS, keys_per_partition
+from metal_plugin.kernels.metadata import shader_ints
+from metal_plugin.kernels.selfcheck.attention_inputs import AttentionSteps, make_span
+from metal_plugin.kernels.selfcheck.compare import (
+    Cache,
+    Step,
+    compare_steps,
+    random_array,
+    require_close,
+)
+from metal_plugin.kernels.slabs import ShaderStorage
+from metal_plugin.kernels.storage import make_storage
+
+# The far edge of a window or a block is checked only if it is at most this many tokens away, which
+# bounds the time and the memory of the check.
+_MAX_REACH = 8192
+_PREFILL_LEN = PREFILL_TOKENS + 3  # A prefill of this length has one whole job and a partial one.
+_SHORT_CONTEXT = 5  # The number of tokens that the short sequence has before each step.
+# merge.metal is checked on this many partitions, which is more than a SIMD group has lanes.
+_NUM_PARTITIONS = 35
+
+
+def check_pages(
+    backend: Backend,
+    layout: PageFormat,
+    block_size: int,
+    attn_variants: Collection[AttentionParams],
+    page_bytes: int = 0,
+) -> float:
+    """Check the shaders that write, copy, gather and attend to an attention layer's pages.
+
+    Return the largest relative error. Raise if a shader fails to compile, and raise
+    `KernelMismatch` if one disagrees with its twin. `page_bytes` is the padded size of a page in
+    the real pool, or 0 for no padding.
+    """
+    steps, num_blocks = _steps(layout, block_size, sorted(attn_variants))
+    storage = make_storage(backend, num_blocks)
+    pages = storage.pages(0, page_bytes or layout.token_bytes * block_size, layout, block_size)
+    cache: Cache[Pages] = Cache(storage, pages)
+    twin = twin_pages(layout, block_size, num_blocks)
+    errors = [compare_steps(backend, steps, cache, twin, str(layout))]
+    errors += [_check_merge(storage, layout, attn_params) for attn_params in attn_variants]
+    return max(errors)
+
+
+def twin_pages(layout: PageFormat, block_size: int, num_blocks: int) -> Cache[Pages]:
+    """Return the twin of a layer's pages. It computes in float32, to add no rounding of its own."""
+    storage = make_storage(Backend.PORTABLE, num_blocks)
+    return Cache(storage, storage.pages(0, 0, layout._replace(dtype=mx.float32), block_size))
+
+
+def _steps(
+    layout: PageFormat, block_size: int, attn_variants: list[AttentionParams]
+) -> tuple[list[Step[Pages]], int]:
+    """Return steps that launch every variant of every kernel, and how many blocks they use.
+
+    They run a short sequence, whose context is a single partition, and a long one.
+    """
+    partition_size = keys_per_partition(layout.num_kv_heads)
+    windows = [attn_params.sliding_window for attn_params in attn_variants]
+    window = max((size for size in windows if size <= _MAX_REACH), default=0)
+    # The long sequence's steps lie across this position, which is the first start of a partition
+    # at which the window has left some keys behind.
+    boundary = ((window + 1) // partition_size + 1) * partition_size
+    # Its steps of one token also see a cached key past the first block, even if blocks are large.
+    last_position = max(boundary, block_size + 1 if block_size <= _MAX_REACH else 0)
+
+    # Block 0 is left empty and block 1 is for a copy. The others are used in descending order.
+    num_short = (_SHORT_CONTEXT + _PREFILL_LEN) // block_size + 1
+    num_blocks = 2 + num_short + (last_position + _PREFILL_LEN) // block_size + 1
+    short, long = np.split(np.arange(num_blocks - 1, 1, -1, dtype=np.int32), [num_short])
+    make = AttentionSteps(layout, block_size)
+    steps = [
+        make.write([make_span(short, 0, _SHORT_CONTEXT), make_span(long, 0, last_position + 1)]),
+        make.copy(int(long[0]), 1),
+    ]
+    long = np.array([1, *long[1:]], np.int32)
+    # The keys that are read back lie on both sides of the end of the copied block.
+    block_end = min(block_size, last_position)
+    read_back = [make_span(short, 1, 2), make_span(long, max(block_end - 2, 0), 3)]
+    steps.append(make.gather(read_back))
+
+    for attn_params in attn_variants:
+        decode = make_span(short, _SHORT_CONTEXT, 1)
+        fuses_write = can_fuse_write(layout, attn_params)
+        for query_len in decode_query_lens(layout, attn_params):
+            # The first token of several sees none of the keys in the last partition.
+            spans = [decode, make_span(long, boundary - (query_len > 1), query_len)]
+            steps.append(make.attend(spans, attn_params))
+            steps.append(make.attend([make_span(short, _SHORT_CONTEXT, query_len)], attn_params))
+        if fuses_write or last_position > boundary:
+            for spans in ([decode, make_span(long, last_position, 1)], [decode]):
+                steps.append(make.attend(spans, attn_params, only_decodes=True))
+                steps.append(make.gather(spans))
+        # A prefill has no partitions, so it needs a long context only to reach a window's edge.
+        position = boundary - 1 if 0 < attn_params.sliding_window <= window else _SHORT_CONTEXT
+        spans = [decode, make_span(long, position, _PREFILL_LEN)]
+        steps.append(make.attend(spans, attn_params))
+    # If the first write or the copy comes late in a replay, these keys are read back instead.
+    return [*steps, make.write(read_back)], num_blocks
+
+
+def _check_merge(storage: Storage, layout: PageFormat, attn_params: AttentionParams) -> float:
+    """Check merge.metal alone, on more partitions than the steps can afford keys for."""
+    assert isinstance(storage, ShaderStorage)
+    rng, num_heads = np.random.default_rng(0), attn_params.num_heads
+    head_size = layout.head_size if attn_params.latent else layout.head_size_v
+    partials = random_array(rng, (_NUM_PARTITIONS, num_heads, 1, head_size), mx.float32)
+    # Later partitions weigh more, and the exponential of any of these would overflow.
+    lse = random_array(rng, (_NUM_PARTITIONS, num_heads), mx.float32)
+    lse += mx.linspace(100, 104, _NUM_PARTITIONS)[:, None]
+    merge_table = shader_ints(np.array([0, 1, _NUM_PARTITIONS]))
+    launch = merge_launch(layout.dtype, 1, num_heads, head_size)
+    results = storage.launcher.off_slab(launch, partials, lse, merge_table)
+    expected = (mx.softmax(lse, axis=0)[..., None, None] * partials).sum(0, keepdims=True)
+    return require_close(results, [expected], f"merging {_NUM_PARTITIONS} partitions in {layout}")
