@@ -14,7 +14,7 @@ class ShaderPages:
     holds_scores = False
 
     def __init__(self, launcher: Launcher, slab: Slab, layout: PageFormat, block_size: int) -> None:
-        self._launcher, self._slab, self.layout = launcher, slab, layout
+        self._launcher, self.slab, self.layout = launcher, slab, layout
         self._kv_size = layout.head_size + layout.head_size_v
         self._template = page_template(layout, block_size)
 
@@ -30,12 +30,12 @@ class ShaderPages:
                 layout.head_size // key_group_size + layout.head_size_v // value_group_size
             )
         grid = (num_threads, layout.num_kv_heads, keys.shape[0])
-        launch = Launch(name, self._slab.page_words, self._template, grid)
+        launch = Launch(name, self.slab.page_words, self._template, grid)
         keys, values = self._to_cache_dtype(keys, values)
         # Some layers cache only keys. An empty array has no buffer to bind, so bind the keys twice.
         values = values if values.size else keys
         slot_mapping = attn_metadata.cached(_slot_mapping_input, span)
-        self._launcher.on_slab(self._slab, launch, keys, values, slot_mapping)
+        self._launcher.on_slab(self.slab, launch, keys, values, slot_mapping)
 
     def gather(
         self, attn_metadata: AttentionMetadata, span: int, start: int, stop: int
@@ -47,10 +47,10 @@ class ShaderPages:
             for size in (layout.head_size, layout.head_size_v)
         ]
         grid = (self._kv_size, num_keys, layout.num_kv_heads)
-        launch = Launch("gather", self._slab.page_words, self._template, grid, outputs)
+        launch = Launch("gather", self.slab.page_words, self._template, grid, outputs)
         key_range = mx.array([int(attn_metadata.block_table_starts[span]), start, num_keys])
         keys, values = self._launcher.on_slab(
-            self._slab, launch, attn_metadata.flat_block_tables, key_range
+            self.slab, launch, attn_metadata.flat_block_tables, key_range
         )
         return keys, values if layout.head_size_v else values[..., :0]
 
@@ -70,7 +70,7 @@ class ShaderPages:
             self.write(*new_kv, attn_metadata, None)
             new_kv = None
         launches = attn_metadata.cached(
-            attention_launches, self.layout, self._slab.page_words, attn_params, bool(new_kv)
+            attention_launches, self.layout, self.slab.page_words, attn_params, bool(new_kv)
         )
         outputs = [
             self._attend_in_pages(launch, queries, sinks, new_kv)
@@ -97,7 +97,7 @@ class ShaderPages:
         """Run attend.metal, and then merge.metal if any context has several partitions."""
         attend, inputs, placeholder, merge, merge_table = launch
         outputs, lse = self._launcher.on_slab(
-            self._slab,
+            self.slab,
             attend,
             queries,
             *(self._to_cache_dtype(*new_kv) if new_kv else (placeholder, placeholder)),

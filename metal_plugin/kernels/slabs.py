@@ -5,7 +5,7 @@ vLLM gives a block id to one KV cache group at a time, so layers of different gr
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -20,7 +20,7 @@ class ShaderStates:
     """Implements `States` with shaders, for a recurrent layer whose pages are in a slab."""
 
     def __init__(self, launcher: Launcher, slab: Slab, layout: StateFormat) -> None:
-        self._launcher, self._slab, self._layout = launcher, slab, layout
+        self._launcher, self.slab, self._layout = launcher, slab, layout
         # Each array of the state has a template, which gives its type and its place in a page.
         self._templates: list[Template] = [
             [("T", dtype), ("AT_WORD", offset // 4), ("SIZE", math.prod(shape))]
@@ -33,13 +33,13 @@ class ShaderStates:
         shape, dtype = self._layout.shapes[array], self._layout.dtypes[array]
         num_seqs = len(state_indices.dst)
         grid, outputs = (math.prod(shape), num_seqs, 1), [((num_seqs, *shape), dtype)]
-        launch = Launch("read_state", self._slab.page_words, self._templates[array], grid, outputs)
-        return self._launcher.on_slab(self._slab, launch, state_indices.pairs)[0]
+        launch = Launch("read_state", self.slab.page_words, self._templates[array], grid, outputs)
+        return self._launcher.on_slab(self.slab, launch, state_indices.pairs)[0]
 
     def write(self, state_indices: StateIndices, array: int, state: mx.array) -> None:
         grid = (state.size // len(state), len(state), 1)
-        launch = Launch("write_state", self._slab.page_words, self._templates[array], grid)
-        self._launcher.on_slab(self._slab, launch, state_indices.pairs, state)
+        launch = Launch("write_state", self.slab.page_words, self._templates[array], grid)
+        self._launcher.on_slab(self.slab, launch, state_indices.pairs, state)
 
     def delta_rule(self, state_indices: StateIndices, inputs: Sequence[mx.array]) -> mx.array:
         rule, (queries, _, values, *_) = self._layout.delta, inputs
@@ -56,11 +56,9 @@ class ShaderStates:
         ]
         grid, threadgroup = (32, value_size, len(values) * num_heads), (32, min(4, value_size), 1)
         outputs = [(values.shape, queries.dtype)]
-        launch = Launch("delta", self._slab.page_words, template, grid, outputs, threadgroup)
+        launch = Launch("delta", self.slab.page_words, template, grid, outputs, threadgroup)
         query_len = _query_len_input(values.shape[1])
-        results = self._launcher.on_slab(
-            self._slab, launch, state_indices.pairs, query_len, *inputs
-        )
+        results = self._launcher.on_slab(self.slab, launch, state_indices.pairs, query_len, *inputs)
         return results[0]
 
 
@@ -85,8 +83,12 @@ class ShaderStorage:
         return ShaderStates(self.launcher, self._get_slab(slab, page_bytes), layout)
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
+        self.copy_in_slabs(self.slabs.values(), pairs)
+
+    def copy_in_slabs(self, slabs: Iterable[Slab], pairs: Sequence[tuple[int, int]]) -> None:
+        """Copy the page of each pair of (source, destination) block ids, in these slabs only."""
         block_ids = shader_ints(np.array(pairs))
-        for slab in self.slabs.values():
+        for slab in slabs:
             launch = Launch("copy", slab.page_words, [], (slab.page_words, len(pairs), 1))
             self.launcher.on_slab(slab, launch, block_ids)
 

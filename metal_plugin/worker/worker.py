@@ -28,7 +28,7 @@ from metal_plugin.parallel.pipeline import PipelineStage
 from metal_plugin.parallel.ranks import join_ranks, join_replicas
 from metal_plugin.parallel.setup import choose_shard, worker_device
 from metal_plugin.parallel.watch import end_rank
-from metal_plugin.worker.backends import checked_backend
+from metal_plugin.worker.backends import check_pool, checked_backend
 from metal_plugin.worker.executor import PlannedSettings, planned_settings
 from metal_plugin.worker.model_runner import SLEEP_TAGS, MetalModelRunner
 from metal_plugin.worker.pipeline_runner import PipelineModelRunner
@@ -112,6 +112,9 @@ class MetalWorker(WorkerBase):
         start_layer = self._stage_layers.start
         self.model_runner.initialize_kv_cache(kv_cache_config, self.backend, start_layer)
         self._claim.publish(self.plan.total, is_allocated=True)
+        loaded = self.model_runner.require_loaded()
+        assert loaded.pool is not None
+        check_pool(loaded.pool, loaded.layers)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """Do nothing, since the check in `determine_available_memory` has compiled the shaders."""

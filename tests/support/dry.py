@@ -143,6 +143,7 @@ def dry_engine(config, **options):
         }
         stack.enter_context(mock.patch.multiple(ModelLoader, **replaced))
         stack.enter_context(mock.patch.object(worker, "checked_backend", lambda own, *_: own))
+        stack.enter_context(mock.patch.object(worker, "check_pool"))
         stack.enter_context(mock.patch.object(worker, "worker_device", lambda _: typical_mac(2048)))
         options = {"dtype": "bfloat16", "max_num_seqs": 64, "max_model_len": 1024} | options
         yield stack.enter_context(engine(folder, Backend.METAL, record=False, **options))
