@@ -147,10 +147,18 @@ def test_the_processor_as_mlx_vlm_names_it(saved, tmp_path):
         )
 
 
+@pytest.mark.parametrize("parts", [["video_processor"], ["video_processor", "feature_extractor"]])
+def test_a_conversion_without_video_or_audio_settings_takes_images(saved, tmp_path, parts):
+    folder, *reference = saved("gemma4")
+    folder = with_processor(folder, tmp_path, lambda settings: [*map(settings.pop, parts)])
+    with engine(folder, **OPTIONS) as running:
+        check(running, reference, (f"w01 {MODELS['gemma4'][1]} w02", [TALL]))
+
+
 def test_a_processor_that_does_not_load_leaves_text(saved, tmp_path):
     folder, *theirs = saved("gemma4")
     with engine(
-        with_processor(folder, tmp_path, lambda x: x.pop("video_processor")), **OPTIONS
+        with_processor(folder, tmp_path, lambda x: x.pop("image_processor")), **OPTIONS
     ) as running:
         assert running.feature(Images) is None
         check(running, theirs, (words(0, 9), []))

@@ -1,5 +1,6 @@
 """The families whose images are served: mlx-vlm's vision towers, fed by vLLM's processors."""
 
+import functools
 import re
 from collections.abc import Callable
 from importlib import import_module
@@ -9,6 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from vllm.config import ModelConfig
 
+from metal_plugin.interception import replace_function
 from metal_plugin.models.checkpoint import Checkpoint
 from metal_plugin.models.configs import Config, to_mlx_lm_config
 from metal_plugin.models.loading import assign_weights
@@ -18,6 +20,11 @@ from metal_plugin.models.vlm import import_vlm
 TOWER_WEIGHT = re.compile(r"visual\.|vision_|connector\.|multi_modal_projector\.|embed_vision\.")
 _WITHOUT_VISION_MODEL = re.compile(r"^vision_tower\.(?!vision_model\.)")
 _ONE_HOT_COPIES = 10
+# The class of each part of Gemma 4's processor that only video or audio would use.
+_GEMMA4_UNUSED_PARTS = {
+    "video_processor": "Gemma4VideoProcessor",
+    "feature_extractor": "Gemma4AudioFeatureExtractor",
+}
 ImageInputs = dict[str, mx.array]  # What vLLM's processor makes of one image.
 
 
@@ -69,11 +76,28 @@ VISION_FAMILIES = {
 }
 
 
+@functools.cache
 def accept_processor_names() -> None:
-    """Let transformers load the image processor that mlx-vlm's converter names for Qwen."""
+    """Let transformers load the processor files that mlx-vlm's converter writes.
+
+    For Qwen, the converter names an image processor that transformers lacks. For Gemma 4, it may
+    leave out the settings for video and audio, which transformers requires even for an image.
+    The plugin serves neither, so their defaults will do.
+    """
     processor = import_module("transformers").Qwen2VLImageProcessor
     # Import it again, since the line above may have replaced the lazy module.
     vars(import_module("transformers")).setdefault("Qwen3VLImageProcessor", processor)
+
+    gemma4 = import_module("transformers").Gemma4Processor
+    read_settings = gemma4.get_processor_dict
+
+    def with_defaults(*args: object, **kwargs: object) -> tuple[Config, Config]:
+        settings, unused_kwargs = read_settings(*args, **kwargs)
+        for part, class_name in _GEMMA4_UNUSED_PARTS.items():
+            settings[part] = settings.get(part) or {f"{part}_type": class_name}
+        return settings, unused_kwargs
+
+    replace_function(gemma4, "get_processor_dict", staticmethod(with_defaults))
 
 
 def num_deepstack_layers(model_config: ModelConfig) -> int:
