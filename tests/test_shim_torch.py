@@ -1,3 +1,5 @@
+from unittest import mock
+
 import mlx.core as mx
 import pytest
 import torch
@@ -47,3 +49,20 @@ def test_vllm_shutdown_avoids_the_calls_that_crash_a_mac(monkeypatch):
     shim_torch.guard_device_calls()
     cleanup_dist_env_and_memory()
     assert calls == ["mps"]
+
+
+def test_an_engine_whose_workers_are_other_processes_avoids_them_too(monkeypatch):
+    from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
+    from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+    from metal_plugin.worker.executor import PlannedExecutor
+
+    calls = []
+    for name in ("empty_cache", "empty_host_cache"):
+        monkeypatch.setattr(torch.accelerator, name, lambda name=name: calls.append(name))
+    cleanup_dist_env_and_memory()
+    assert calls == ["empty_cache", "empty_host_cache"]
+    monkeypatch.setattr(MultiprocExecutor, "_init_executor", lambda _: None)  # It starts workers.
+    PlannedExecutor(mock.Mock())
+    cleanup_dist_env_and_memory()
+    assert len(calls) == 2

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from vllm.config import VllmConfig
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
+import shim_torch
+
 PlannedSettings = dict[tuple[str, str], object]  # By the section of VllmConfig and the field.
 
 _GRACE_SECONDS = 3
@@ -30,6 +32,12 @@ def planned_settings(vllm_config: VllmConfig) -> PlannedSettings:
 
 
 class PlannedExecutor(MultiprocExecutor):
+    def __init__(self, vllm_config: VllmConfig, monitor_workers: bool = True) -> None:
+        # The engine empties torch's caches when it shuts down. A worker guards those calls only in
+        # its own process, and with this executor the engine's process has no worker.
+        shim_torch.guard_device_calls()
+        super().__init__(vllm_config, monitor_workers)
+
     def determine_available_memory(self) -> list[int]:
         available = super().determine_available_memory()
         for (section, name), value in self.collective_rpc("planned_settings")[0].items():
