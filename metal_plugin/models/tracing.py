@@ -1,5 +1,6 @@
 """Learns what a model caches by running it, since config keys differ from model to model."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -106,6 +107,7 @@ def trace_model(model: nn.Module) -> Trace:
         stack.enter_context(
             function_replaced(mx.fast, "scaled_dot_product_attention", watch_attention)
         )
+        stack.enter_context(function_replaced(mx, "compile", partial(_compile, mx.compile)))
         for name in DELTA_RULES:
             stack.enter_context(function_replaced(gated_delta, name, watch_delta_rule))
         model(mx.array([[1, 2, 3]]), cache=caches)
@@ -143,6 +145,27 @@ def check_caches(caches: list[MlxCache]) -> None:
     """Raise if one of a model's caches is of a class that has no stand-in."""
     for leaf in _leaves(caches):
         _watched_methods(leaf)
+
+
+def _compile(
+    mlx_compile: Callable[..., ModuleCall], function: ModuleCall, *args: object, **kwargs: object
+) -> ModuleCall:
+    """Stand in for `mx.compile` during the trace, and leave a method of a module uncompiled.
+
+    On Metal, Kimi K3's recurrent layers compile their own decode at its first call, and keep the
+    result. A compiled function cannot take the handle of a state that stays in its pages. It also
+    freezes the interceptors inside it, such as LoRA's, and keeps the module's weights for ever.
+    """
+    if not isinstance(getattr(function, "__self__", None), nn.Module):
+        return mlx_compile(function, *args, **kwargs)
+    reference = weakref.WeakMethod(function)  # The module will hold the function that we return.
+
+    def uncompiled(*args: object, **kwargs: object) -> object:
+        method = reference()
+        assert method is not None
+        return method(*args, **kwargs)
+
+    return uncompiled
 
 
 def _run(
