@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from metal_plugin.cli import bench
+from metal_plugin.cli.mac_report import command as mac_report
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -23,12 +24,19 @@ def main(arguments: list[str] | None = None) -> None:
             "bench", help="time a model against mlx-lm and other servers", allow_abbrev=False
         )
     )
+    mac_report.add_arguments(
+        commands.add_parser(
+            "report", help="run the checks that need a Mac, and write a report for an issue"
+        )
+    )
     arguments = sys.argv[1:] if arguments is None else arguments
     options, unknown = parser.parse_known_args(arguments)
     if options.command == "bench":
         sys.exit(bench.run(options, unknown, arguments))
     if unknown:
-        doctor.error(f"unrecognized arguments: {' '.join(unknown)}")
+        commands.choices[options.command].error(f"unrecognized arguments: {' '.join(unknown)}")
+    if options.command == "report":
+        sys.exit(mac_report.run(options))
     if options.mac and not options.model:
         doctor.error("--mac needs a model to plan for")
 

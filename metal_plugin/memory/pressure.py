@@ -18,7 +18,7 @@ def check_pressure(warned: bool, pool: int) -> bool:
     """Return whether memory is short, and log a warning unless the user was `warned` already."""
     system = psutil.virtual_memory()
     short = system.available < system.total * (_RECOVERED if warned else _LOW)
-    short = short or _macos_reports_pressure()
+    short = short or macos_pressure_level() >= 2
     if short and not warned:
         logger.warning(
             "The system is short of memory, with %s available, and may swap. Close other apps, "
@@ -29,16 +29,19 @@ def check_pressure(warned: bool, pool: int) -> bool:
     return short
 
 
-def _macos_reports_pressure() -> bool:
-    """Ask macOS, which compresses and swaps long before the available memory looks low."""
+def macos_pressure_level() -> int:
+    """Ask macOS, which compresses and swaps long before the available memory looks low.
+
+    The level is 1 when all is normal, 2 for a warning, 4 when critical, and 0 if it is unknown.
+    """
     if sys.platform != "darwin":
-        return False
+        return 0
     level, size = ctypes.c_int(0), ctypes.c_size_t(4)
-    name = b"kern.memorystatus_vm_pressure_level"  # 1 is normal, 2 a warning, 4 critical
+    name = b"kern.memorystatus_vm_pressure_level"
     ctypes.CDLL(None).sysctlbyname(
         name, ctypes.byref(level), ctypes.byref(size), None, ctypes.c_size_t(0)
     )
-    return level.value >= 2
+    return level.value
 
 
 def watch_pressure(pool: int, stopped: threading.Event) -> None:

@@ -184,7 +184,7 @@ def test_wiring_can_be_turned_off_and_may_fail(checkpoint, monkeypatch, log):
 
 
 def test_memory_pressure_is_logged_once_for_each_spell(monkeypatch, log):
-    monkeypatch.setattr(pressure, "_macos_reports_pressure", lambda: False)
+    monkeypatch.setattr(pressure, "macos_pressure_level", lambda: 1)
     warned = False
     for available in (50, 4, 3, 7, 4, 20, 4):
         system = SimpleNamespace(total=100, available=available)
