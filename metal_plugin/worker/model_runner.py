@@ -196,9 +196,9 @@ class MetalModelRunner:
         req_ids, self._dropped_req_ids = self._dropped_req_ids, []
         if req_ids:  # The scheduler has aborted or preempted them all.
             return ModelRunnerOutput(req_ids, sampled_token_ids=[[] for _ in req_ids])
-        return self._sample(grammar_output)
+        return self.sample_step(grammar_output)
 
-    def _sample(self, grammar_output: GrammarOutput | None) -> AsyncOutput:
+    def sample_step(self, grammar_output: GrammarOutput | None) -> AsyncOutput:
         step, context, hidden_states, loaded, pool = self._take_execute_model_state()
         if self.sampler.needs_history(step.sampling_states):
             self.settle(keep=0)

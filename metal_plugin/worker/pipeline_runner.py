@@ -19,9 +19,9 @@ from metal_plugin.worker.model_runner import MetalModelRunner
 
 
 class PipelineModelRunner(MetalModelRunner):
-    def _sample(self, grammar_output: GrammarOutput | None) -> AsyncOutput:
+    def sample_step(self, grammar_output: GrammarOutput | None) -> AsyncOutput:
         if dist.get_rank() == _last_rank():
-            output = super()._sample(grammar_output)
+            output = super().sample_step(grammar_output)
             _broadcast(torch.tensor(int_list(output.in_flight.token_ids)))
             return output
         state = self._take_execute_model_state()
