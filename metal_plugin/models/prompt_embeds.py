@@ -6,10 +6,11 @@ import numpy as np
 from metal_plugin.forward_context import get_forward_context
 from metal_plugin.input_batch import InputsEmbeds
 from metal_plugin.interception import ModuleCall, Order, intercept, watching
-from metal_plugin.models.comparison import TOKEN_IDS, DummyRun, logits_error
+from metal_plugin.models.comparison import DummyRun, dummy_token_ids, logits_error
 from metal_plugin.models.seam import DecoderModel
 
-_ROUNDING = 1e-3
+# Both runs have the same shapes, and so the same kernels, which round alike in any type.
+_TOLERANCE = 1e-3
 
 
 def enable_prompt_embeds(model: DecoderModel) -> None:
@@ -31,12 +32,13 @@ def enable_prompt_embeds(model: DecoderModel) -> None:
         return run.logits(run.next_batch(token_ids, all_logits=True, inputs_embeds=inputs_embeds))
 
     # The first token comes again at the end. Its two embeddings differ if positions are added.
-    token_ids = [*TOKEN_IDS[:3], TOKEN_IDS[0]]
+    token_ids = dummy_token_ids(model.module)[:3]
+    token_ids.append(token_ids[0])
     with watching([(first_layer, record)]):
         expected = logits(token_ids)
     if inputs and len(inputs[0]) == len(token_ids) and mx.array_equal(inputs[0][0], inputs[0][-1]):
         actual = logits([0] * len(token_ids), InputsEmbeds(np.arange(len(token_ids)), inputs[0]))
-        if logits_error(actual, expected) < _ROUNDING:
+        if logits_error(actual, expected) < _TOLERANCE:
             return
     raise ValueError(
         "metal-plugin does not support --enable-prompt-embeds for this model, whose layers "

@@ -15,10 +15,8 @@ import mlx.nn as nn
 
 from metal_plugin.forward_context import ForwardContext, RecurrentCall, get_feature_input
 from metal_plugin.interception import ModuleCall, Order, intercept
-from metal_plugin.models.comparison import TOKEN_IDS, DummyRun, logits_error
+from metal_plugin.models.comparison import DummyRun, Reference, dummy_token_ids
 from metal_plugin.models.seam import DecoderModel, Tier
-
-_ROUNDING = 0.1
 
 
 @dataclass
@@ -80,9 +78,7 @@ def enable_rewinding(model: DecoderModel) -> None:
         for inner in recurrent.modules():
             if isinstance(inner, nn.Linear | nn.QuantizedLinear):
                 intercept(inner, partial(_taped_projection, id(inner)), Order.FEATURE)
-    if model.tier is not Tier.PAGED or (
-        logits_error(_trial(model, num_rejected=2), _trial(model, num_rejected=0)) > _ROUNDING
-    ):
+    if model.tier is not Tier.PAGED or not _rewinds_exactly(model):
         raise ValueError(
             "metal-plugin cannot rewind this model's recurrent state, which speculation needs. "
             "Start without --speculative-config."
@@ -99,13 +95,21 @@ def _taped_projection(key: int, original: ModuleCall, x: mx.array) -> mx.array:
     return output
 
 
+def _rewinds_exactly(model: DecoderModel) -> bool:
+    reference = Reference(model.trace.backbone, partial(_trial, model, num_rejected=0))
+    return reference.error(partial(_trial, model, num_rejected=2)) <= reference.tolerance
+
+
 def _trial(model: DecoderModel, num_rejected: int) -> mx.array:
     """Return the logits after five tokens, with rejected drafts after the fourth."""
     run, rewinder = DummyRun(model), Rewinder(frozenset([0] if num_rejected else []))
-    run.step(TOKEN_IDS[:2])
-    drafts = TOKEN_IDS[5 : 5 + num_rejected]
-    run.step([*TOKEN_IDS[2:4], *drafts], ForwardContext(deferred_states=rewinder))
+    # The comparison intercepts each projection, which it cannot do inside a compiled module.
+    context = partial(ForwardContext, skip_compiled=True)
+    token_ids = dummy_token_ids(model.module)
+    run.step(token_ids[:2], context())
+    drafts = token_ids[5 : 5 + num_rejected]
+    run.step([*token_ids[2:4], *drafts], context(deferred_states=rewinder))
     rewinder.store_state(0, 2)
     rewinder.close()
     run.num_computed_tokens[0] -= num_rejected
-    return run.step(TOKEN_IDS[4:5])
+    return run.step(token_ids[4:5], context())
