@@ -26,6 +26,7 @@ from metal_plugin.models.seam import DecoderModel, Tier
 from metal_plugin.models.sketch import sketch_module
 from metal_plugin.models.speedups import speed_up_if_exact
 from metal_plugin.models.tracing import Trace, trace_model
+from metal_plugin.options import AUTO_TIER, TIER
 from metal_plugin.parallel.shard import Shard
 
 # These are in units of a trace's `block_token_bytes`, and are fitted to replays of real models'
@@ -67,8 +68,9 @@ class ModelLoader:
         # Wait for slower ranks on the host, since macOS ends a long wait on the GPU.
         shard.ranks.barrier()
         name = saved_config(self.model_config)["model_type"]
-        model = probe_model(module, name, self.dtype, shard.make_model, shard.ranks.largest)
-        check_causal(model, name)
+        tier = self.vllm_config.additional_config.get(TIER, AUTO_TIER)
+        model = probe_model(module, name, self.dtype, shard.make_model, shard.ranks.largest, tier)
+        check_causal(model, name, tier)
         shard.finish_probe()
         self.check_output(model)
         if self.model_config.enable_prompt_embeds:

@@ -4,8 +4,11 @@
 # elements, where vLLM's own quantized formats have one for a whole head.
 KV_BITS = {"int8_affine": 8, "int4_affine": 4}
 
-# This is the one key of --additional-config that is for users.
+# These keys of --additional-config are for users.
 WIRE = "wire_memory"
+TIER = "model_tier"  # It names the tier to serve a model on, whatever the probe finds.
+AUTO_TIER = "auto"
+TIER_CHOICES = (AUTO_TIER, "paged", "per sequence")
 
 # With these keys of --additional-config, the front end passes facts on to the workers.
 ENGINE_ID = "metal_plugin_engine"  # A random name, which all the workers and replicas share.

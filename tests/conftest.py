@@ -18,6 +18,7 @@ _LONG = {"census", "soak", "stops", "routes", "parallel"}
 _UNCOMPILED = (
     *("test_families", "test_formats", "test_vlm_text", "test_images", "test_whisper"),
     *("test_encoders", "test_decoders", "test_drafters", "test_exactness", "test_quantized_cache"),
+    *("test_comparison", "test_model_tier"),
 )
 # A test whose id matches one of these gets the `slow` marker. Each either takes long, or is a
 # second variant of a test that always runs.

@@ -1,13 +1,14 @@
-"""The probe: it picks a model's tier at load, by comparing the seam with mlx-lm's own caches."""
+"""The probe: it picks a model's tier at load, by comparing the seam with the model's own caches."""
 
-import functools
+import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from metal_plugin.cache.layers import AttentionLayer, Layer
@@ -15,19 +16,18 @@ from metal_plugin.forward_context import ForwardContext
 from metal_plugin.kernels.attention import shaders_support
 from metal_plugin.layers.attention import PagedCache
 from metal_plugin.log import logger
-from metal_plugin.models.comparison import TOKEN_IDS, DummyRun, logits_error
+from metal_plugin.models.comparison import DummyRun, Reference, dummy_token_ids
 from metal_plugin.models.seam import DecoderModel, Tier
 from metal_plugin.models.sources import VlmText
 from metal_plugin.models.tracing import UnsupportedModel, trace_model
+from metal_plugin.options import AUTO_TIER, TIER
 
-_PROMPTS = (TOKEN_IDS[:5], TOKEN_IDS[5:])
 # The lengths of each prompt's chunks. The three steps are ragged prefills, a decode beside a
 # prefill, and two decodes.
 _CHUNK_LENS = ((3, 1, 1), (2, 3, 1))
-# The error in the logits, relative to their spread, that rounding in each type explains.
-_ROUNDING = {mx.float32: 2e-3, mx.float16: 2e-2, mx.bfloat16: 5e-2}
-# The same for a prompt that is taken token by token, by the bytes of a number.
-_STEPWISE_ROUNDING = {4: 0.01, 2: 0.25}
+# Many models have one algorithm for a prompt and another for a single token, so the check for
+# causality allows this many times the usual error.
+_STEPWISE_FACTOR = 5
 
 
 def whole_model(module: nn.Module) -> DecoderModel:
@@ -41,93 +41,119 @@ def probe_model(
     dtype: mx.Dtype,
     make_model: Callable[[nn.Module], DecoderModel] = whole_model,
     max_over_ranks: Callable[[float], float] = float,
+    tier_option: str | None = None,
 ) -> DecoderModel:
     """Return the model on the fastest tier that reproduces it, or raise if none does.
 
     Errors go through `max_over_ranks`, so that all the workers of one model choose the same tier.
+    `tier_option` is the user's `model_tier`, or None for a model to which that does not apply. A
+    tier that it names is taken whatever its logits are, provided that the model runs on it.
     """
     try:
         model = make_model(module)
-        expected = _reference_logits(module, _CHUNK_LENS)
-        if not mx.isfinite(expected).all():
+        reference = Reference(model.trace.backbone, partial(_reference_logits, module), dtype=dtype)
+        if not mx.isfinite(reference.logits).all():
             raise UnsupportedModel(
-                "its logits are not finite in mlx-lm itself; try another --dtype"
+                "its logits are not finite, even on its own caches; try another --dtype"
             )
     except Exception as error:
         raise UnsupportedModel(f"Cannot serve {name}: {str(error).rstrip('.')}.") from error
 
-    @functools.cache
-    def rounding_noise() -> float:
-        """Return how far mlx-lm is from itself when it takes the prompts token by token."""
-        again = _reference_logits(module, [[1] * len(prompt) for prompt in _PROMPTS])
-        return max_over_ranks(logits_error(again, expected))
-
-    failures = []
-    for model.tier in Tier:
+    forced = None if tier_option in (None, AUTO_TIER) else Tier(tier_option)
+    failures, advice = [], ""
+    for model.tier in [forced] if forced else Tier:
+        layers = list(model.trace.layers)
         try:
-            logits, layers = _seam_logits(model)
-            local_error = logits_error(logits, expected)
-            reason = f"its logits differ from mlx-lm's by {local_error:.2g}"
+            local_error = reference.error(partial(_seam_logits, model, layers))
+            reason = f"its logits differ from those on its own caches by {local_error:.2g}"
         except Exception as error:  # An unmodified model can trip on a stand-in in any way.
             logger.debug("The %s tier failed", model.tier, exc_info=True)
             local_error, reason = math.inf, str(error).partition("\n")[0]
         worst = max_over_ranks(local_error)
-        if worst > _ROUNDING[dtype] and not (
-            worst <= 0.25 and worst <= 3 * rounding_noise() < math.inf
-        ):
-            failures.append(f"{model.tier}: {'on another rank' if worst > local_error else reason}")
-            continue
-        model.layers = layers
-        logger.info("%s matches mlx-lm on the %s tier", name, model.tier)
-        if failures:
-            logger.warning("That is the slower tier. The other failed (%s).", failures[0])
+        if worst <= reference.tolerance or (forced and worst < math.inf):
+            model.layers = layers
+            break
+        failures.append(f"{model.tier}: {'on another rank' if worst > local_error else reason}")
+        if tier_option and worst < math.inf:
+            advice = advice or how_to_force(model.tier)
+    else:
+        if forced:
+            raise UnsupportedModel(
+                f"Cannot serve {name} on the tier that {TIER} names ({failures[0]}). Take {TIER} "
+                "out of --additional-config."
+            )
+        raise UnsupportedModel(
+            f"Cannot serve {name}: no tier reproduces it ({'; '.join(failures)}).{advice}"
+        )
+    if worst > reference.tolerance:
+        logger.warning(
+            "Serving %s on the %s tier because %s says so, and its answers may be wrong. The "
+            "probe's error is %.2g, where it accepts up to %.2g.",
+            *(name, forced, TIER, worst, reference.tolerance),
+        )
         return model
-    raise UnsupportedModel(f"Cannot serve {name}: no tier reproduces it ({'; '.join(failures)}).")
+    logger.info("%s passed the probe on the %s tier", name, model.tier)
+    if failures:
+        logger.warning("That is the slower tier. The other failed (%s).%s", failures[0], advice)
+    return model
 
 
-def check_causal(model: DecoderModel, name: str) -> None:
-    """Refuse a model from mlx-vlm whose tokens look ahead, as some there do.
+def check_causal(model: DecoderModel, name: str, tier_option: str = AUTO_TIER) -> None:
+    """Refuse a model from mlx-vlm whose tokens look ahead, unless the user has named a tier.
 
-    The probe cannot see that, because it cuts a prompt into the same chunks on both sides.
+    The probe cannot see that fault, because it cuts a prompt into the same chunks on both sides.
     """
     if not isinstance(module := model.module, VlmText):
         return
-    token_ids, run = list(TOKEN_IDS[:6]), DummyRun(model)
-    expected = module(mx.array([token_ids]), cache=module.make_cache())[0]
-    actual = mx.concatenate([run.logits(run.next_batch([token])) for token in token_ids])
-    error = logits_error(actual, expected.astype(mx.float32))
-    if error > _STEPWISE_ROUNDING[expected.itemsize]:
+    token_ids, run = dummy_token_ids(module)[:6], DummyRun(model)
+    reference = Reference(
+        model.trace.backbone, lambda: module(mx.array([token_ids]), cache=module.make_cache())[0]
+    )
+    error = reference.error(lambda: mx.concatenate([run.step([token]) for token in token_ids]))
+    if error <= _STEPWISE_FACTOR * reference.tolerance:
+        return
+    fault = (
+        f"its logits change by {error:.2g} when a prompt comes token by token, and vLLM may split "
+        "one anywhere"
+    )
+    if tier_option == AUTO_TIER:
         raise UnsupportedModel(
-            f"Cannot serve {name}: its logits change by {error:.2g} when a prompt comes token by "
-            "token, and vLLM may split one anywhere. Choose another model."
+            f"Cannot serve {name}: {fault}. Choose another model.{how_to_force(model.tier)}"
         )
+    logger.warning("Serving %s because %s is set, although %s.", name, TIER, fault)
 
 
-def _chunks(prompt: Sequence[int], lengths: Sequence[int]) -> list[list[int]]:
-    return [chunk.tolist() for chunk in np.split(np.array(prompt), np.cumsum(lengths)[:-1])]
+def how_to_force(tier: Tier) -> str:
+    """Return the sentence, with a space before it, that tells a user how to overrule the probe."""
+    return (
+        f" To use the {tier} tier anyway, at the risk of wrong answers, pass "
+        f"--additional-config '{json.dumps({TIER: tier})}'."
+    )
 
 
-def _reference_logits(module: nn.Module, chunk_lens: Sequence[Sequence[int]]) -> mx.array:
-    """Run the prompts in chunks of these lengths, on mlx-lm's own caches.
+def _prompt_chunks(module: nn.Module) -> list[list[list[int]]]:
+    """Return the token ids of each chunk of each prompt."""
+    token_ids = iter(dummy_token_ids(module))
+    return [[list(islice(token_ids, length)) for length in lengths] for lengths in _CHUNK_LENS]
 
-    Returns the logits at the end of each of `_CHUNK_LENS`, one prompt after the other.
-    """
+
+def _reference_logits(module: nn.Module) -> mx.array:
+    """Run one prompt after the other on the model's own caches. Each chunk gives a row."""
     logits = []
-    for prompt, lengths, wanted in zip(_PROMPTS, chunk_lens, _CHUNK_LENS, strict=True):
+    for chunks in _prompt_chunks(module):
         cache = make_prompt_cache(module)
-        rows = [module(mx.array([chunk]), cache=cache)[0] for chunk in _chunks(prompt, lengths)]
-        logits.append(mx.concatenate(rows)[mx.array(np.cumsum(wanted) - 1)])
-    return mx.concatenate(logits).astype(mx.float32)
+        logits += [module(mx.array([chunk]), cache=cache)[0, -1] for chunk in chunks]
+    return mx.stack(logits)
 
 
-def _seam_logits(model: DecoderModel) -> tuple[mx.array, list[Layer]]:
+def _seam_logits(model: DecoderModel, layers: list[Layer]) -> mx.array:
     """Return the logits that `_reference_logits` does, but from packed steps on the model's tier.
 
-    Also returns the model's layers, completed with how the model attended to each.
+    It also completes each of the model's `layers` with how the model attended to it.
     """
-    run, layers = DummyRun(model, num_seqs=len(_PROMPTS), max_len=8), list(model.trace.layers)
+    run = DummyRun(model, num_seqs=len(_CHUNK_LENS), max_len=8)
     logits = {}
-    for step, chunks in enumerate(zip(*map(_chunks, _PROMPTS, _CHUNK_LENS), strict=True)):
+    for step, chunks in enumerate(zip(*_prompt_chunks(model.module), strict=True)):
         batch = run.next_batch(*chunks)
         if model.tier is Tier.PAGED:
             caches = model.stand_ins(batch, run.pool)
@@ -142,7 +168,7 @@ def _seam_logits(model: DecoderModel) -> tuple[mx.array, list[Layer]]:
     for index, (layer, cache) in enumerate(zip(layers, caches, strict=False)):
         if isinstance(layer, AttentionLayer) and isinstance(cache, PagedCache):
             layers[index] = _as_attended(layer, cache)
-    return mx.stack([logits[key] for key in sorted(logits)]), layers
+    return mx.stack([logits[key] for key in sorted(logits)])
 
 
 def _as_attended(layer: AttentionLayer, cache: PagedCache) -> AttentionLayer:

@@ -10,6 +10,7 @@ from vllm.config import VllmConfig
 
 from metal_plugin.backend import VARIABLE, selected_backend
 from metal_plugin.models.checkpoint import Checkpoint
+from metal_plugin.options import AUTO_TIER, TIER
 from metal_plugin.parallel.ranks import Ranks
 
 _PACKAGES = ("metal-plugin", "vllm", "mlx", "mlx-lm")
@@ -46,6 +47,7 @@ def check_agreement(ranks: Ranks, checkpoint: Checkpoint, vllm_config: VllmConfi
     facts |= {
         VARIABLE: selected_backend().value,
         "VLLM_PP_LAYER_PARTITION": envs.VLLM_PP_LAYER_PARTITION,
+        TIER: vllm_config.additional_config.get(TIER, AUTO_TIER),
         "config.json": hashlib.sha256(saved.encode()).hexdigest()[:12],
         "the weights": checkpoint.fingerprint(),
     }

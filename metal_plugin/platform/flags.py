@@ -12,7 +12,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
 from metal_plugin.backend import selected_backend
-from metal_plugin.options import INTERNAL, KV_BITS, WIRE
+from metal_plugin.options import INTERNAL, KV_BITS, TIER, TIER_CHOICES, WIRE
 
 
 class Setting(NamedTuple):
@@ -132,5 +132,8 @@ def _refused_additional_config(config: VllmConfig) -> Iterator[str]:
     for key, value in config.additional_config.items():
         if key in _FLAG_OF_ADDITIONAL_KEY:
             yield f"{_FLAG_OF_ADDITIONAL_KEY[key]} or --additional-config {key}={value!r}"
+        elif key == TIER:
+            if value not in TIER_CHOICES:
+                yield f"--additional-config {key}={value!r} (it takes one of {TIER_CHOICES})"
         elif key not in INTERNAL and not (key == WIRE and isinstance(value, bool)):
             yield f"--additional-config {key}={value!r} ({WIRE} takes true or false)"

@@ -97,6 +97,16 @@ def test_one_that_looks_ahead_is_refused(tmp_path, monkeypatch):
         pass
 
 
+def test_one_that_looks_ahead_starts_on_a_named_tier(tmp_path, monkeypatch):
+    saved(llava_next(), tmp_path)
+    monkeypatch.setattr(
+        import_vlm("models.llava_next.language"), "create_attention_mask", lambda *_: None
+    )
+    with engine(tmp_path, additional_config={"model_tier": "paged"}) as running:
+        (output,) = running.generate([prompt(0, 5)])
+        assert running.model.tier == "paged" and len(output.outputs[0].token_ids) == 4
+
+
 def configure(folder, model_type, **config):
     config |= {"model_type": model_type, "architectures": ["AnyForCausalLM"]}
     (folder / "config.json").write_text(json.dumps(config))

@@ -19,6 +19,7 @@ from metal_plugin.models.checkpoint import Checkpoint
 from metal_plugin.models.families.encoders import build_encoder, mask_bytes, sketch_encoder
 from metal_plugin.models.interface import Model
 from metal_plugin.models.loading import read_weights
+from metal_plugin.options import AUTO_TIER, TIER
 from metal_plugin.parallel.shard import Shard
 
 # This many tokens of padding are taken to cost as much as one more call of the model.
@@ -77,7 +78,9 @@ def buckets(lengths: Sequence[int], max_padding: int) -> Iterator[slice]:
 
 class EncoderLoader(ModelLoader):
     def check_config(self) -> None:
-        """The feature's own checks have covered the checkpoint."""
+        """Refuse a named tier. The feature's own checks have covered the checkpoint."""
+        if self.vllm_config.additional_config.get(TIER, AUTO_TIER) != AUTO_TIER:
+            raise ValueError(f"An encoder has no tiers. Take {TIER} out of --additional-config.")
 
     def sketch(self) -> nn.Module:
         module = sketch_encoder(self.config)

@@ -22,6 +22,7 @@ from metal_plugin.models.families.speech.model import (
 )
 from metal_plugin.models.families.speech.timestamps import DecodingRules
 from metal_plugin.models.interface import Model
+from metal_plugin.models.probe import how_to_force
 from metal_plugin.models.seam import DecoderModel, Tier
 from metal_plugin.upstream import RequestOrigin
 
@@ -54,9 +55,8 @@ class SpeechFeature(Feature):
     def load(self, model: Model, checkpoint: Checkpoint, device: Device) -> Audio:
         assert isinstance(model, DecoderModel) and isinstance(model.module, SpeechModule)
         if model.tier is not Tier.PAGED:
-            raise ValueError(
-                f"{family.NAME} needs the paged tier, and failed its probe. Try another --dtype."
-            )
+            advice = how_to_force(Tier.PAGED)
+            raise ValueError(f"{family.NAME} needs the paged tier. Try another --dtype.{advice}")
         return Audio(model.module, DecodingRules(self.model_config))
 
     def add_memory_needs(self, profile: MemoryProfile) -> MemoryProfile:
