@@ -19,7 +19,7 @@ from metal_plugin.models.families import vision
 from metal_plugin.models.hf_config import saved_config
 from metal_plugin.models.interface import Model
 from metal_plugin.models.loading import read_weights
-from metal_plugin.models.seam import DecoderModel, Tier
+from metal_plugin.models.seam import DecoderModel
 from metal_plugin.options import GIVEN
 
 # With two layers in flight, a tower holds this many copies of each patch's hidden state, and of
@@ -45,8 +45,7 @@ class MultiModalFeature(Feature):
     def load(self, model: Model, checkpoint: Checkpoint, device: Device) -> Images | None:
         if not self._takes_images():
             return None
-        if not isinstance(model, DecoderModel) or model.tier is not Tier.PAGED:
-            raise ValueError("Images need a model on the paged tier. Pass --language-model-only.")
+        assert isinstance(model, DecoderModel)
         dtype = shim_torch.mlx_dtype(self.model_config.dtype)
         tower = vision.build_tower(checkpoint, self._tower_config(), dtype)
         read_weights(tower, self.vllm_config.load_config.use_tqdm_on_load)

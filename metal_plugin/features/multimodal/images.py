@@ -13,11 +13,12 @@ import shim_torch
 from metal_plugin.features.interface import LoadedFeature
 from metal_plugin.features.multimodal import mrope
 from metal_plugin.features.multimodal.embeddings import ImageEmbeddings, accept_image_embeddings
+from metal_plugin.features.multimodal.per_sequence import ImageBatch, accept_images_per_sequence
 from metal_plugin.forward_context import ForwardContext
 from metal_plugin.input_batch import InputBatch, MmPrefixRange
 from metal_plugin.models.families.vision import VISION_FAMILIES, num_deepstack_layers
 from metal_plugin.models.hf_config import saved_config
-from metal_plugin.models.seam import DecoderModel
+from metal_plugin.models.seam import DecoderModel, Tier
 from metal_plugin.step import EncoderInputs, RequestState, Step
 
 
@@ -60,6 +61,8 @@ class Images(LoadedFeature):
             self._spatial_merge_size = model_config.hf_config.vision_config.spatial_merge_size
             rope_parameters = model_config.hf_text_config.rope_parameters
             mrope.accept_spatial_positions(model.module, rope_parameters["mrope_section"])
+        if model.tier is Tier.PER_SEQUENCE:
+            accept_images_per_sequence(model, model_config.uses_mrope)
         self._prompts: dict[str, _Prompt] = {}  # Only the requests that have images are here.
         self._encoder_cache: dict[str, mx.array] = {}
 
@@ -104,14 +107,15 @@ class Images(LoadedFeature):
             batch = replace(batch, positions=times)
             if rows:
                 context.set_input(mrope.SpatialPositions, mrope.SpatialPositions(*spatial))
-        if not rows:
-            return batch
-        image_rows = mx.array(np.concatenate(rows))
-        context.set_input(ImageEmbeddings, ImageEmbeddings(image_rows, mx.concatenate(embeddings)))
-        # A model that also has embeddings for each layer expects token 0 in an image's rows.
-        input_ids = mx.array(batch.input_ids)
-        input_ids[image_rows] = 0
-        return replace(batch, input_ids=input_ids, mm_prefix_ranges=prefix_ranges)
+        if rows:
+            image_rows, values = mx.array(np.concatenate(rows)), mx.concatenate(embeddings)
+            context.set_input(ImageEmbeddings, ImageEmbeddings(image_rows, values))
+            # A model that also has embeddings for each layer expects token 0 in an image's rows.
+            input_ids = mx.array(batch.input_ids)
+            input_ids[image_rows] = 0
+            batch = replace(batch, input_ids=input_ids, mm_prefix_ranges=prefix_ranges)
+        context.set_input(ImageBatch, ImageBatch(batch))
+        return batch
 
     def reset_encoder_cache(self) -> None:
         self._encoder_cache.clear()
