@@ -14,12 +14,15 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    from threading import Thread
+
     import mlx.core as mx
     import mlx.nn as nn
     from vllm.config import ModelConfig, VllmConfig
     from vllm.engine.arg_utils import EngineArgs
     from vllm.lora.request import LoRARequest
     from vllm.sampling_params import SamplingParams
+    from vllm.v1.engine.input_processor import InputProcessor
     from vllm.v1.engine.llm_engine import LLMEngine
     from vllm.v1.kv_cache_interface import KVCacheGroup
 
@@ -85,6 +88,8 @@ class RequestOrigin(NamedTuple):
     vllm_config: "VllmConfig"
     lora_request: "LoRARequest | None"
     offline_engine: "LLMEngine | None"  # This is set only if the caller is free to block.
+    input_processor: "InputProcessor"
+    fields: dict[str, Any]  # Those of the `EngineCoreRequest` that come straight from the caller.
 
 
 def request_origin() -> RequestOrigin:
@@ -92,13 +97,24 @@ def request_origin() -> RequestOrigin:
     from vllm.v1.engine.input_processor import InputProcessor
     from vllm.v1.engine.llm_engine import LLMEngine
 
-    frame = _caller(InputProcessor.process_inputs, "self", "lora_request")
+    names = ("request_id", "lora_request", "priority", "data_parallel_rank", "session_id")
+    frame = _caller(InputProcessor.process_inputs, "self", *names)
     caller = frame.f_back.f_locals.get("self") if frame.f_back else None
     return RequestOrigin(
         frame.f_locals["self"].vllm_config,
         frame.f_locals["lora_request"],
         caller if isinstance(caller, LLMEngine) else None,
+        frame.f_locals["self"],
+        {name: frame.f_locals[name] for name in names},
     )
+
+
+def is_engine_socket_thread(thread: "Thread") -> bool:
+    """Return whether this is the thread that takes an engine's requests, or sends its outputs."""
+    from vllm.v1.engine.core import EngineCoreProc
+
+    targets = (_attribute(EngineCoreProc, f"process_{end}_sockets") for end in ("input", "output"))
+    return any(target.__name__ in thread.name for target in targets)
 
 
 def finish_sampling_params(params: "SamplingParams") -> None:

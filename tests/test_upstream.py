@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import threading
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from vllm import EngineArgs, SamplingParams
 from vllm.config import PoolerConfig
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.models.gemma3_mm import Gemma3ForConditionalGeneration
+from vllm.v1.engine.core import EngineCoreProc
 
 from metal_plugin import upstream
 from metal_plugin.cache import specs
@@ -81,8 +83,16 @@ def test_request_origin(running, monkeypatch):
     llm_engine.input_processor.process_inputs(
         "id", inputs, SamplingParams(), ("generate",), lora_request=adapter
     )
-    assert [origin[1:] for origin in seen] == [(None, llm_engine), (adapter, None)]
+    assert [origin[1:3] for origin in seen] == [(None, llm_engine), (adapter, None)]
     assert seen[0].vllm_config is llm_engine.vllm_config
+    assert seen[1].input_processor is llm_engine.input_processor
+    assert seen[1].fields["request_id"] == "id" and seen[1].fields["priority"] == 0
+
+
+def test_is_engine_socket_thread():
+    targets = (EngineCoreProc.process_input_sockets, EngineCoreProc.process_output_sockets, print)
+    found = [upstream.is_engine_socket_thread(threading.Thread(target=x)) for x in targets]
+    assert found == [True, True, False]
 
 
 def test_kv_cache_groups_of_stage(running):

@@ -125,7 +125,7 @@ class LoadedFeature:
         """Forget a request, which may be unknown. If it has not finished, it will come back."""
 
     def add_request(self, request: RequestState, data: NewRequestData) -> None:
-        """Take on a new or resumed request."""
+        """Take on a new or resumed request. `RequestFailed` fails one that generates, alone."""
 
     def execute_encoder(self, inputs: EncoderInputs) -> None:
         """Follow the scheduler's encoder cache. This runs in every step, even an empty one."""

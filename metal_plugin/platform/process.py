@@ -8,10 +8,13 @@ import signal
 import threading
 import time
 
+from metal_plugin import upstream
+
 # These messages of each logger are dropped. They are about devices and compilers that are not in
 # use, or about the cache's size, which the plan's own line gives.
 _NOISE = {
     "vllm.config.kernel": "Final IR op priority",
+    "vllm.config.scheduler": "class <class 'metal_plugin.",  # It is vLLM's own, with a mixin.
     "vllm.config.vllm": "Inductor compilation was disabled",
     "vllm.triton_utils.importing": "Triton",
     "vllm.utils.numa_utils": "NUMA binding unavailable",
@@ -33,6 +36,7 @@ def prepare_process() -> None:
         logging.getLogger(name).addFilter(functools.partial(_lacks, text))
     if multiprocessing.current_process().name.startswith(("EngineCore", "VllmWorker")):
         threading.Thread(target=_exit_with_parent, name="parent watch", daemon=True).start()
+        threading.excepthook = _exit_with_socket_thread
 
 
 def interrupt_start_up() -> None:
@@ -47,13 +51,20 @@ def interrupt_start_up() -> None:
 
 
 def _lacks(text: str, record: logging.LogRecord) -> bool:
-    return text not in str(record.msg)
+    return text not in record.getMessage()
 
 
 def _without_device(record: logging.LogRecord) -> bool:
     """Take "CPU" out of a message. vLLM names the cache after torch's device, and ours is MLX's."""
     record.msg, record.args = record.getMessage().replace(" CPU", ""), ()
     return True
+
+
+def _exit_with_socket_thread(failure: threading.ExceptHookArgs) -> None:
+    """End an engine that can no longer hear or answer. Its server would go on looking healthy."""
+    threading.__excepthook__(failure)
+    if failure.thread and upstream.is_engine_socket_thread(failure.thread):
+        os._exit(1)
 
 
 def _exit_with_parent() -> None:

@@ -108,6 +108,10 @@ class PromptLogprobs:
                 values = _to_logprobs(values, logits) if self._normalize else values
                 self._named_chunks.append(np.array(mx.where(token_ids < 0, -mx.inf, values)))
 
+    def has_nans(self) -> bool:
+        arrays = (*(array for chunk in self._top_chunks for array in chunk), *self._named_chunks)
+        return any(np.isnan(array).any() for array in arrays)
+
     def top_logprobs(self) -> LogprobsTensors | None:
         """Return the scores that `prompt_logprobs` asked for, or None if there are none."""
         fields = zip(*self._top_chunks, strict=True)

@@ -19,6 +19,10 @@ from metal_plugin.sampling.logprobs import Logprobs, PromptLogprobs, compute_log
 from metal_plugin.sampling.processors import LogitsProcessor, build_processors, token_mask
 from metal_plugin.sampling.thinking import ThinkingBudget
 
+# A row whose logits have no finite maximum reports one of these in place of its token: the first if
+# the model gave such logits, and the second if the request's own processors left them so.
+MODEL_NOT_FINITE, NO_TOKEN_LEFT = -1, -2
+
 
 @dataclass(slots=True)
 class SamplingState:
@@ -52,9 +56,14 @@ class SamplingState:
 class SamplerOutput(NamedTuple):
     """The result of sampling one step. Its arrays may not have been evaluated yet."""
 
-    sampled_token_ids: mx.array  # [rows]
+    sampled_token_ids: mx.array  # [rows]. These are valid ids, and feed the next step.
+    reported_token_ids: mx.array  # The same, but negative where the logits were not finite.
     logprob_rows: list[int]  # The rows whose requests asked for logprobs, in ascending order.
     logprobs: Logprobs | None  # It has one row for each of `logprob_rows`, or is None without any.
+
+    @classmethod
+    def empty(cls) -> "SamplerOutput":
+        return cls(mx.zeros(0, mx.int32), mx.zeros(0, mx.int32), [], None)
 
 
 class Sampler:
@@ -127,9 +136,10 @@ class Sampler:
         has several rows, which must be adjacent and in the order of their positions.
         """
         if not rows:
-            return SamplerOutput(mx.zeros(0, mx.int32), [], None)
+            return SamplerOutput.empty()
         if logits.shape[-1] > self._vocab_size:  # The output head can be padded.
             logits = logits[:, : self._vocab_size]
+        model_logits = logits
         if self._is_masked is not None:
             logits = mx.where(self._is_masked, -mx.inf, logits)
         if grammar:
@@ -150,12 +160,16 @@ class Sampler:
         for row, state in enumerate(rows):
             for processor in (*state.processors, *state.final_processors):
                 processor.observe(sampled_ids[row])
+        reported_ids = sampled_ids
+        if logits is not model_logits:
+            reported_ids = mx.where(_has_finite_max(logits), reported_ids, NO_TOKEN_LEFT)
+        reported_ids = mx.where(_has_finite_max(model_logits), reported_ids, MODEL_NOT_FINITE)
 
         logprob_rows = [
             row for row, state in enumerate(rows) if state.params.num_logprobs is not None
         ]
         if not logprob_rows:
-            return SamplerOutput(sampled_ids, [], None)
+            return SamplerOutput(sampled_ids, reported_ids, [], None)
         indices = mx.array(logprob_rows)
         if self._reports_processed:
             logits = apply_filters(logits[indices], [rows[row].draw_params for row in logprob_rows])
@@ -163,7 +177,12 @@ class Sampler:
             logits = raw_logits[indices].astype(mx.float32)
         row_params = [rows[row].params for row in logprob_rows]
         logprobs = compute_logprobs(logits, sampled_ids[indices], row_params, self._normalize)
-        return SamplerOutput(sampled_ids, logprob_rows, logprobs)
+        return SamplerOutput(sampled_ids, reported_ids, logprob_rows, logprobs)
+
+
+def _has_finite_max(logits: mx.array) -> mx.array:
+    """Return a boolean for each row. MLX's maximum is NaN if any of the row's values is."""
+    return mx.abs(logits.max(axis=-1)) < mx.inf
 
 
 def _apply_processors(

@@ -4,13 +4,24 @@ from functools import cached_property
 
 import mlx.core as mx
 import numpy as np
+from vllm import envs
+from vllm.outputs import RequestError
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOutput
 
 from metal_plugin.arrays import int_list
+from metal_plugin.errors import NOT_FINITE, OutputWithErrors, refusal
 from metal_plugin.features.interface import OnSettled
-from metal_plugin.sampling.sampler import SamplerOutput
+from metal_plugin.sampling.sampler import MODEL_NOT_FINITE, NO_TOKEN_LEFT, SamplerOutput
 from metal_plugin.step import RequestState, Step
 from metal_plugin.worker.packing import InFlightTokens
+
+_ERRORS = {
+    MODEL_NOT_FINITE: NOT_FINITE,
+    NO_TOKEN_LEFT: refusal(
+        "The request leaves no token that could come next. Loosen its structured output, "
+        "allowed_token_ids, bad_words, logit_bias, min_tokens or penalties."
+    ),
+}
 
 
 class AsyncOutput(AsyncModelRunnerOutput):
@@ -30,6 +41,7 @@ class AsyncOutput(AsyncModelRunnerOutput):
         self._step, self._sampled, self._done, self._on_settled = step, sampled, done, on_settled
         self.in_flight = InFlightTokens(sampled.sampled_token_ids, step.first_logits_row)
         self.has_drafts = bool(step.draft_token_ids)
+        self.early_errors: dict[str, RequestError] = {}  # These requests failed as they were added.
         # vLLM takes a prompt's logprobs once, together with the request's first token.
         self._prompt_logprobs = {}
         for request in step.first_logits_row:
@@ -43,7 +55,7 @@ class AsyncOutput(AsyncModelRunnerOutput):
 
         Every row samples as it would with no drafts. Its token counts if each draft before it
         equals the token sampled at that place. This is rejection sampling for a draft that is
-        given as certain.
+        given as certain. A request whose logits were not finite ends with a negative id.
         """
         step = self._step
         if not step.sampling_states:
@@ -60,13 +72,14 @@ class AsyncOutput(AsyncModelRunnerOutput):
         return new
 
     def _read_token_ids(self) -> list[int]:
-        return int_list(self._sampled.sampled_token_ids)
+        return int_list(self._sampled.reported_token_ids)
 
     def settle(self) -> None:
         """Append the new tokens to their requests, and move back past rejected drafts."""
         step, new_token_ids = self._step, self._new_token_ids
         for request, new in new_token_ids.items():
-            request.token_ids += new
+            # A request that has failed may take another step before the scheduler ends it.
+            request.token_ids += new if new[-1] >= 0 else [*new[:-1], 0]
         for request, drafts in step.draft_token_ids.items():
             num_accepted = len(new_token_ids[request]) - 1
             request.num_computed_tokens -= len(drafts) - num_accepted
@@ -81,7 +94,12 @@ class AsyncOutput(AsyncModelRunnerOutput):
         new = {request.req_id: ids[:] for request, ids in self._new_token_ids.items()}
         drafted = {request.req_id: len(ids) for request, ids in step.draft_token_ids.items()}
         num_drafts = [drafted.get(req_id, 0) for req_id in step.scheduled_req_ids]
-        return ModelRunnerOutput(
+        errors = {req_id: _ERRORS[ids[-1]] for req_id, ids in new.items() if ids[-1] < 0}
+        errors |= {req_id: NOT_FINITE for req_id, prompt in prompts if prompt.has_nans()}
+        if NOT_FINITE in errors.values() and envs.VLLM_RAISE_ON_LOGIT_NANS:
+            raise RuntimeError(f"{NOT_FINITE.message} VLLM_RAISE_ON_LOGIT_NANS ends the engine.")
+        return OutputWithErrors(
+            request_errors=errors | self.early_errors,
             req_ids=step.scheduled_req_ids,
             sampled_token_ids=[new.get(req_id, []) for req_id in step.scheduled_req_ids],
             logprobs=self._logprobs(),

@@ -6,8 +6,10 @@ from collections.abc import Callable
 
 from vllm.config import VllmConfig
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import shim_torch
+from metal_plugin.worker.failures import let_requests_fail
 
 PlannedSettings = dict[tuple[str, str], object]  # By the section of VllmConfig and the field.
 
@@ -37,6 +39,10 @@ class PlannedExecutor(MultiprocExecutor):
         # its own process, and with this executor the engine's process has no worker.
         shim_torch.guard_device_calls()
         super().__init__(vllm_config, monitor_workers)
+
+    def initialize_from_config(self, kv_cache_configs: list[KVCacheConfig]) -> None:
+        super().initialize_from_config(kv_cache_configs)
+        let_requests_fail(self.scheduler_config)
 
     def determine_available_memory(self) -> list[int]:
         available = super().determine_available_memory()

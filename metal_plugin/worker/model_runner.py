@@ -10,6 +10,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 from vllm.config import VllmConfig
+from vllm.outputs import RequestError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -22,6 +23,7 @@ from metal_plugin.backend import Backend
 from metal_plugin.cache.layers import Layer
 from metal_plugin.cache.pool import KVPool
 from metal_plugin.cache.profile import MemoryProfile
+from metal_plugin.errors import RequestFailed
 from metal_plugin.features import model_loader
 from metal_plugin.features.interface import Feature, LoadedFeature, Pooler, Speculator
 from metal_plugin.forward_context import ForwardContext
@@ -82,6 +84,7 @@ class MetalModelRunner:
         # These steps have been submitted, and their tokens are not yet in their requests.
         self._unsettled: deque[AsyncOutput] = deque()
         self._execute_model_state: _ExecuteModelState | None = None
+        self._early_errors: dict[str, RequestError] = {}  # The next output will carry these.
         self._dropped_req_ids: list[str] = []  # Those of a step that sleep has cut short.
 
     # Loading and sleep
@@ -196,7 +199,9 @@ class MetalModelRunner:
         req_ids, self._dropped_req_ids = self._dropped_req_ids, []
         if req_ids:  # The scheduler has aborted or preempted them all.
             return ModelRunnerOutput(req_ids, sampled_token_ids=[[] for _ in req_ids])
-        return self.sample_step(grammar_output)
+        output = self.sample_step(grammar_output)
+        output.early_errors, self._early_errors = self._early_errors, {}
+        return output
 
     def sample_step(self, grammar_output: GrammarOutput | None) -> AsyncOutput:
         step, context, hidden_states, loaded, pool = self._take_execute_model_state()
@@ -206,7 +211,7 @@ class MetalModelRunner:
         sampled = self.sampler.sample(
             logits, step.sampling_states, step.sampled_positions, grammar_output
         )
-        done = pool.storage.submit(sampled.sampled_token_ids, *(sampled.logprobs or ()))
+        done = pool.storage.submit(sampled.reported_token_ids, *(sampled.logprobs or ()))
         on_settled = None
         if speculator := self._speculator():
             on_settled = speculator.observe(step, context, sampled.sampled_token_ids, pool)
@@ -304,7 +309,10 @@ class MetalModelRunner:
             is_embed=is_embed,
         )
         for feature in self.loaded_features:
-            feature.add_request(request, data)
+            try:
+                feature.add_request(request, data)
+            except RequestFailed as error:  # It is in this step all the same.
+                self._early_errors[data.req_id] = RequestError("request_failed", str(error))
 
     def _pack(self, scheduler_output: SchedulerOutput, pool: KVPool) -> Step:
         # The scheduler only reserves rows for drafts, and counts them among the scheduled tokens.

@@ -42,7 +42,7 @@ class _ReceivedOutput(AsyncOutput):
     """The output of a stage that does not sample. Its tokens arrive from the last stage."""
 
     def __init__(self, step: Step, done: mx.array) -> None:
-        super().__init__(step, SamplerOutput(mx.zeros(0, mx.int32), [], None), done)
+        super().__init__(step, SamplerOutput.empty(), done)
         self._received = torch.zeros(len(step.sampling_states), dtype=torch.int64)
         self._receiving = _broadcast(self._received)
 

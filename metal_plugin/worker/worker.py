@@ -30,6 +30,7 @@ from metal_plugin.parallel.setup import choose_shard, worker_device
 from metal_plugin.parallel.watch import end_rank
 from metal_plugin.worker.backends import check_pool, checked_backend
 from metal_plugin.worker.executor import PlannedSettings, planned_settings
+from metal_plugin.worker.failures import let_requests_fail
 from metal_plugin.worker.model_runner import SLEEP_TAGS, MetalModelRunner
 from metal_plugin.worker.pipeline_runner import PipelineModelRunner
 from metal_plugin.worker.planning import apply_plan, memory_claim, plan_without_cache, start_plan
@@ -109,6 +110,7 @@ class MetalWorker(WorkerBase):
             self.plan, self.backend, device, self.vllm_config, self._foreign_bytes
         )
         watch_pressure(self.plan.pool, self._stopped)
+        let_requests_fail(self.scheduler_config)  # A lone worker shares the scheduler's config.
         start_layer = self._stage_layers.start
         self.model_runner.initialize_kv_cache(kv_cache_config, self.backend, start_layer)
         self._claim.publish(self.plan.total, is_allocated=True)

@@ -14,7 +14,10 @@ from tests.support import agent, tiny
 from tests.support.arguments import serve_arguments
 from tests.support.server import environment
 
-OURS = [f"metal_plugin.platform.serving.{name}" for name in ("streams.Streams", "vitals.Vitals")]
+OURS = [
+    f"metal_plugin.platform.serving.{name}"
+    for name in ("bodies.Bodies", "adapters.Adapters", "streams.Streams", "vitals.Vitals")
+]
 LOOP = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
 FIRST = (
     "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('first') }}{% endfor %}"

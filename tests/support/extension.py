@@ -10,3 +10,9 @@ class Inspection:
             raise RuntimeError("[METAL] Command buffer execution failed")
 
         self.model_runner.loaded.pool.storage.submit = fail
+
+    def break_the_input_thread(self):
+        """Make the engine's next request fail to decode, outside any of vLLM's handlers."""
+        from vllm.v1.serial_utils import MsgpackDecoder
+
+        MsgpackDecoder.decode = None

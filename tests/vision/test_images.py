@@ -128,6 +128,18 @@ def test_a_step_that_cannot_hold_an_image_is_refused(saved, flag):
         pass
 
 
+def test_a_request_whose_image_fits_in_no_step_is_refused(saved):
+    folder, *theirs = saved("gemma4")
+    mark = MODELS["gemma4"][1]
+    with engine(folder, max_num_batched_tokens=80, **OPTIONS) as running:
+        request = {"prompt": f"{words(0, 3)} {mark}", "multi_modal_data": {"image": [RED]}}
+        request["mm_processor_kwargs"] = {"max_soft_tokens": 140}
+        running.llm.llm_engine.input_processor.mm_encoder_cache_size = 8192  # As in a server.
+        (reply,) = running.llm.generate(request, PARAMS, use_tqdm=False)[0].outputs
+        assert reply.finish_reason == "error" and "step, which has 80" in reply.stop_reason
+        check(running, theirs, (request["prompt"], [RED]))
+
+
 def with_processor(folder, copy, change):
     file = shutil.copytree(folder, copy / "model") / "processor_config.json"
     settings = json.loads(file.read_text())

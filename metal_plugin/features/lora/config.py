@@ -59,7 +59,7 @@ def ensure_adapter_copy(origin: RequestOrigin) -> None:
             raise VLLMValidationError(str(error), parameter="lora_request") from error
     elif not copy_path(copies_folder(origin.vllm_config), request).exists():
         raise VLLMValidationError(
-            f"The adapter {request.lora_name} is not loaded. Load it first, with `add_lora` or "
-            "/v1/load_lora_adapter.",
+            f"The adapter {request.lora_name} is not loaded, or vLLM's cache folder was emptied. "
+            "Load it with `add_lora` or /v1/load_lora_adapter, with load_inplace if it is listed.",
             parameter="model",
         )

@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.exceptions import LoRAAdapterNotFoundError
 from vllm.lora.request import LoRARequest
 
+from metal_plugin.errors import BAD_ADAPTER, RequestFailed
 from metal_plugin.features.lora.copies import copies_folder, copy_path, read_copy, write_copy
 from metal_plugin.features.lora.formats import CONFIG, FILES
 from metal_plugin.features.lora.validation import AdapterValidator
@@ -37,9 +38,7 @@ class AdapterStore:
             write_copy(file, self.validator.read(folder))
         except Exception as error:  # A config's fields can be wrong in any way.
             cause = error if isinstance(error, ValueError) else repr(error)
-            raise ValueError(
-                f"Cannot load the adapter {request.lora_name} from {folder}: {cause}"
-            ) from error
+            raise ValueError(f"{BAD_ADAPTER} {request.lora_name} from {folder}: {cause}") from error
         self.copies[request.lora_int_id] = file
         self.in_memory.pop(file, None)
         logger.info("Loaded the adapter %s from %s", request.lora_name, folder)
@@ -65,10 +64,15 @@ class AdapterStore:
     def get(self, request: LoRARequest) -> Adapter:
         """Return a request's adapter, from memory or else from its copy, and mark it as used."""
         file = copy_path(self._folder, request)
-        self.in_memory[file] = (
-            self.in_memory.pop(file) if file in self.in_memory else read_copy(file)
-        )
-        return self.in_memory[file]
+        try:
+            adapter = self.in_memory.pop(file, None) or read_copy(file)
+        except (OSError, RuntimeError, ValueError, KeyError) as error:
+            raise RequestFailed(
+                f"The engine's copy of the adapter {request.lora_name} was deleted or damaged. "
+                "Load the adapter again, with load_inplace."
+            ) from error
+        self.in_memory[file] = adapter
+        return adapter
 
     def evict(self, in_use: Iterable[Adapter]) -> None:
         """Drop idle adapters from memory, the oldest first, until --max-cpu-loras are left."""

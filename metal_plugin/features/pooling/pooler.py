@@ -16,6 +16,7 @@ from vllm.v1.pool.late_interaction_runner import LateInteractionRunner
 
 import shim_torch
 from metal_plugin.cache.pool import KVPool
+from metal_plugin.errors import NOT_FINITE, OutputWithErrors
 from metal_plugin.features.interface import Pooler
 from metal_plugin.features.pooling.encoders import TokenTypes
 from metal_plugin.features.pooling.heads import Head, HeadKind, head_kind
@@ -162,7 +163,10 @@ class _AsyncPoolingOutput(AsyncModelRunnerOutput):
 
     def get_output(self) -> ModelRunnerOutput:
         outputs = [self._answers.get(req_id) for req_id in self._req_ids]
-        return ModelRunnerOutput(req_ids=self._req_ids, pooler_output=outputs)
+        errors = {
+            req_id: NOT_FINITE for req_id, x in self._answers.items() if not x.isfinite().all()
+        }
+        return OutputWithErrors(self._req_ids, pooler_output=outputs, request_errors=errors)
 
     def get_kv_connector_output(self) -> None:
         return None

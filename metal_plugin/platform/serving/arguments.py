@@ -3,6 +3,7 @@
 A flag on the command line or in a `--config` file overrides any of them.
 """
 
+import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ def configure_parser(parser: ArgumentParser) -> None:
         sse_keep_alive_interval=10,
         # The user's --middleware appends to this list.
         middleware=[
+            "metal_plugin.platform.serving.bodies.Bodies",
+            "metal_plugin.platform.serving.adapters.Adapters",
             "metal_plugin.platform.serving.streams.Streams",
             "metal_plugin.platform.serving.vitals.Vitals",
         ],
@@ -83,6 +86,8 @@ def _finish_arguments(args: Namespace) -> None:
     configure_logging_from_args(args)  # vLLM would do this later, and the lines below log.
     interrupt_start_up()
     report_host(args)
+    # One request with vLLM's 16,384 sequences would keep every other client waiting.
+    os.environ.setdefault("VLLM_MAX_N_SEQUENCES", "128")
     if args.data_parallel_size > 1 and args.api_server_count is None and not args.headless:
         # vLLM would start an API server for each replica, each taking memory from the models.
         args.api_server_count = 1

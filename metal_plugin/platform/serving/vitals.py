@@ -1,4 +1,4 @@
-"""ASGI middleware that puts MLX's memory on /metrics, and ends the server with its engine."""
+"""ASGI middleware that adds to /metrics, and ends the server with its engine."""
 
 import asyncio
 import atexit
@@ -9,7 +9,11 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import Gauge
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm import envs
 from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.metrics.loggers import PrometheusStatLogger
+
+from metal_plugin.errors import NOT_FINITE
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -54,12 +58,26 @@ class Vitals:
             if self._reading is None or self._reading.done():
                 self._reading = asyncio.create_task(_read_memory(engine))
             await asyncio.wait([self._reading], timeout=_WAIT_SECONDS)
+        if engine is not None and envs.VLLM_COMPUTE_NANS_IN_LOGITS:
+            send = functools.partial(_count_corrupted, engine, send)
         try:
             await self.app(scope, receive, send)
         except asyncio.CancelledError:
             # Shutdown cancels the requests that are still open, which needs no traceback.
             if server is None or not server.should_exit:
                 raise
+
+
+async def _count_corrupted(engine: "AsyncLLM", send: Send, message: Message) -> None:
+    """Send a message, and count it in vLLM's metric if it reports logits that are not finite.
+
+    vLLM leaves a request out of its statistics if the engine has given a cause for its failure.
+    """
+    if NOT_FINITE.message.encode() in bytes(message.get("body", b"")) and engine.logger_manager:
+        for stat_logger in engine.logger_manager.stat_loggers:
+            if isinstance(stat_logger, PrometheusStatLogger):
+                next(iter(stat_logger.counter_corrupted_requests.values())).inc()
+    await send(message)
 
 
 async def _read_memory(engine: "AsyncLLM") -> None:
