@@ -144,7 +144,7 @@ def test_every_parser_that_can_be_chosen_exists():
     tools |= {rule.name for rule in chat_formats.TOOL_CALL_RULES}
     assert tools <= {*ToolParserManager.list_registered()}
     reasoning |= {rule.name for rule in chat_formats.REASONING_RULES}
-    reasoning.add(chat_formats.ALWAYS_THINKING_PARSER)
+    reasoning |= {rule.name for rule in chat_formats.ALWAYS_THINKING_RULES}
     assert reasoning <= {*ReasoningParserManager.list_registered()}
 
 
