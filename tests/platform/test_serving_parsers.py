@@ -223,3 +223,11 @@ def test_a_parser_that_lacks_its_package_is_left_out_with_the_fix(tmp_path):
     args = serve_arguments(folder)
     assert (args.tool_call_parser, args.reasoning_parser) == (None, "")
     assert "pip install 'cohere-melody" in args.log
+
+
+def test_a_parser_that_drops_structured_output_comes_with_a_warning(tmp_path):
+    folder = tiny.save(tmp_path, "llama")
+    chat_with(folder, "<atem:function_calls>", MUSE)
+    args = serve_arguments(folder)
+    assert args.reasoning_parser == "muse_glimmer"
+    assert "does not enforce response_format" in args.log

@@ -123,6 +123,9 @@ ALWAYS_THINKING_RULES = [
     ParserRule("deepseek_r1", ()),
 ]
 
+# With these reasoning parsers, vLLM applies a grammar only once a tool call has started.
+WITHOUT_STRUCTURED_ANSWERS = ("muse", "muse_glimmer")
+
 # This parser, of either kind, follows the `response_template` in a tokenizer's config.
 RESPONSE_TEMPLATE_PARSER = "hf"
 

@@ -7,7 +7,7 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
 from metal_plugin.log import logger
-from metal_plugin.models.families.chat_formats import parser_options
+from metal_plugin.models.families.chat_formats import WITHOUT_STRUCTURED_ANSWERS, parser_options
 from metal_plugin.platform.serving.chat import Chat
 from metal_plugin.platform.serving.detection import detect_reasoning_parser, detect_tool_call_parser
 
@@ -44,6 +44,11 @@ def choose_parsers(args: Namespace, chat: Chat) -> None:
                 "Chose --reasoning-parser %s for this model's chat format. Pass another, or none.",
                 name,
             )
+            if name in WITHOUT_STRUCTURED_ANSWERS:
+                logger.warning(
+                    "With that parser, vLLM does not enforce response_format or structured outputs "
+                    "on an answer. If you need them, pass --reasoning-parser none."
+                )
             _declare_thinking_off(args, chat)
 
 
