@@ -1,27 +1,26 @@
 """The one reader of checkpoints. Each file format is a subclass of `Checkpoint`."""
 
+import copy
 import hashlib
-import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import mlx.nn as nn
 from huggingface_hub import snapshot_download
 from mlx_lm.utils import load_config, load_model
-from safetensors import SafetensorError, safe_open
 from vllm.config import ModelConfig, VllmConfig
 
 from metal_plugin.arrays import load_safetensors
 from metal_plugin.hooks import Weights
+from metal_plugin.models import weight_files
 from metal_plugin.models.configs import Config
 
 # Gives the function that builds a config's model, and the class of that function's argument.
 GetModelClasses = Callable[..., tuple[Callable[..., nn.Module], type]]
-
-_WEIGHTS = "model*.safetensors"  # These are the files that mlx-lm reads.
-_SAMPLE_BYTES = 1024
 
 
 class Checkpoint(ABC):
@@ -29,18 +28,39 @@ class Checkpoint(ABC):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder  # It holds `config.json`.
+        self._stamps: dict[str, set[tuple[str, Path, int, int]]] = {}
 
     def read_config(self) -> Config:
-        """Return the config as it was saved, without --hf-overrides."""
+        """Return the config as it was saved when it was first read, without --hf-overrides."""
+        return copy.deepcopy(self._config)
+
+    @cached_property
+    def _config(self) -> Config:
         return load_config(self.folder)
+
+    def _check_unchanged(self, part: str, files: Sequence[Path]) -> None:
+        """Remember the files of a part of the model, and refuse others when waking reads it."""
+        now = {(f.name, f.resolve(), f.stat().st_size, f.stat().st_mtime_ns) for f in files}
+        if changed := now ^ self._stamps.setdefault(part, now):
+            raise ValueError(
+                f"{min(changed)[0]} in {self.folder} has changed since the engine started, and "
+                "would be served under the old model's name. Restart to serve the new weights, or "
+                "move the old file back."
+            )
 
     @abstractmethod
     def check(self) -> None:
-        """Raise an error that names the file, if one is missing or damaged. This reads little."""
+        """Raise an error that names the file, if one is missing or damaged. This reads little.
+
+        A file that has changed since the first call is refused too.
+        """
 
     @abstractmethod
-    def weights(self, sidecars: bool = False) -> Weights:
-        """Return the tensors as lazy arrays. `sidecars` adds those that lie beside the model's."""
+    def weights(self, part: re.Pattern[str] | None = None) -> Weights:
+        """Return the tensors as lazy arrays.
+
+        If none of their names matches `part`, those that do are added from files beside them.
+        """
 
     @abstractmethod
     def load_module(
@@ -57,63 +77,65 @@ class SafetensorsCheckpoint(Checkpoint):
     """A folder as transformers or MLX saves it."""
 
     def check(self) -> None:
-        files = self._files()
-        if not files:
-            raise ValueError(
-                f"{self.folder} has no {_WEIGHTS} files. Download the checkpoint again (with the "
-                "network on), or convert it: mlx_lm.convert --hf-path SOURCE --mlx-path FOLDER"
-            )
-        for file in files:
-            try:
-                with safe_open(file, "numpy"):
-                    pass
-            except (SafetensorError, OSError) as error:
-                raise ValueError(
-                    f"{file} is truncated or damaged ({error}). Delete it and download it again."
-                ) from None
-        # Go by the files' names, since a converted checkpoint often carries its source's index.
-        if shard := re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.safetensors)", files[-1].name):
-            prefix, digits, suffix, count = shard.groups()
-            names = (f"{prefix}{i:0{len(digits)}}{suffix}" for i in range(1, int(count) + 1))
-            missing = [name for name in names if not (self.folder / name).exists()]
-            if missing and len(files) < int(count):
-                raise ValueError(
-                    f"{self.folder / missing[0]} is missing. Download the checkpoint again."
-                )
+        # A sentence-transformers model keeps its heads in numbered folders.
+        heads = [f for f in self.folder.glob("[0-9]_*/[!.]*") if f.is_file()]
+        self._check_unchanged("model", [*weight_files.check_complete(self.folder), *heads])
 
-    def weights(self, sidecars: bool = False) -> Weights:
-        files = self._files("*.safetensors" if sidecars else _WEIGHTS)
-        return {name: tensor for file in files for name, tensor in load_safetensors(file).items()}
+    def weights(self, part: re.Pattern[str] | None = None) -> Weights:
+        files = weight_files.model_files(self.folder)
+        if part and not files:  # The folder holds that part alone, in files that are named for it.
+            files = weight_files.sidecar_files(self.folder, re.compile(""))
+            self._check_unchanged("model", files)
+        else:
+            self.check()
+        weights = _load(files)
+        if part and not any(map(part.search, weights)):
+            sidecars = weight_files.sidecar_files(self.folder, part)
+            self._check_unchanged(part.pattern, sidecars)
+            weights |= {name: w for name, w in _load(sidecars).items() if part.search(name)}
+        return weights
 
     def load_module(
         self, config: Config, get_model_classes: GetModelClasses, trust_remote_code: bool
     ) -> nn.Module:
-        module, _ = load_model(
-            self.folder,
-            lazy=True,
-            model_config=config,
-            get_model_classes=get_model_classes,
-            trust_remote_code=trust_remote_code,
-        )
+        folder, files = self.folder.absolute(), weight_files.model_files(self.folder)
+        if code := config.get("model_file"):
+            config = config | {"model_file": str(folder / code)}
+        # mlx-lm takes the folder's path for a glob pattern, and reads every file that matches. So
+        # it gets a folder of links to the right ones. MLX keeps them open from then on.
+        with TemporaryDirectory(prefix="metal-plugin-") as links:
+            Path(links, "config.json").write_text("{}")
+            Path(links, "hf_quant_config.json").symlink_to(folder / "hf_quant_config.json")
+            for index, file in enumerate(files):
+                Path(links, f"model-{index}.safetensors").symlink_to(file.absolute())
+            try:
+                module, _ = load_model(
+                    Path(links),
+                    lazy=True,
+                    model_config=config,
+                    get_model_classes=get_model_classes,
+                    trust_remote_code=trust_remote_code,
+                )
+            except ValueError as error:
+                names, indexed = {f.name for f in files}, set(weight_files.indexed_names(folder))
+                if names < indexed:
+                    raise ValueError(f"{min(indexed - names)} is missing. {error}") from error
+                raise
         return module
 
     def fingerprint(self) -> str:
-        """Digest the headers, and the start, middle and end of every tensor."""
+        """Digest every tensor's name, type and shape, and its start, middle and end."""
         digest = hashlib.sha256()
-        for path in self._files():
-            with path.open("rb") as file:
-                header = file.read(int.from_bytes(file.read(8), "little"))
-                digest.update(header)
-                base = file.tell()
-                for tensor in json.loads(header).values():
-                    start, stop = tensor.get("data_offsets", (0, 0))
-                    for offset in (start, (start + stop) // 2, max(start, stop - _SAMPLE_BYTES)):
-                        file.seek(base + offset)
-                        digest.update(file.read(_SAMPLE_BYTES))
+        for file in weight_files.model_files(self.folder):
+            header = weight_files.read_header(file)
+            digest.update(" ".join(header).encode())
+            digest.update(weight_files.sample(file, list(header.values())))
         return digest.hexdigest()[:12]
 
-    def _files(self, pattern: str = _WEIGHTS) -> list[Path]:
-        return sorted(self.folder.glob(pattern))
+
+def _load(files: Sequence[Path]) -> Weights:
+    weight_files.check_unambiguous(files)
+    return {name: tensor for file in files for name, tensor in load_safetensors(file).items()}
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
@@ -145,7 +167,7 @@ def fetch_checkpoint(
         revision=model_config.revision,
         cache_dir=vllm_config.load_config.download_dir,
         token=model_config.hf_token,
-        allow_patterns=["*.json", _WEIGHTS, *sidecars, *code],
+        allow_patterns=["*.json", weight_files.WEIGHTS, *sidecars, *code],
         ignore_patterns=vllm_config.load_config.ignore_patterns,
     )
     return open_checkpoint(Path(folder))

@@ -1,7 +1,6 @@
 """Reads `config.json` for vLLM's front end, which needs no torch model to go with it."""
 
 import logging
-import struct
 from collections import Counter
 from math import prod
 from pathlib import Path
@@ -22,6 +21,7 @@ from metal_plugin.backend import VARIABLE
 from metal_plugin.log import logger
 from metal_plugin.models.configs import Config
 from metal_plugin.models.families.registry import CONFIG_FORMATS, DRAFT_ARCHITECTURES
+from metal_plugin.models.headers import model_tensors
 from metal_plugin.platform.install import check_install
 
 _FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -89,6 +89,9 @@ class ConfigParser(vllm_configs.HFConfigParser):
         # Quantized weights are the worker's business. vLLM would look for CUDA kernels.
         for section in (config, config.get_text_config()):
             vars(section).pop("quantization_config", None)
+        # For a tied model, vLLM would parse every *.safetensors file, hidden and damaged ones too,
+        # to look for an output head. The worker takes this setting from the saved config.
+        config.tie_word_embeddings = False
         declared = config.dtype or config.get_text_config().dtype
         if "quantization" in saved or declared is None:
             config.dtype = _stored_dtype(str(model), revision) or declared or torch.bfloat16
@@ -162,11 +165,7 @@ def _stored_dtype(model: str, revision: str | None) -> torch.dtype | None:
     MLX's converter can change that type, and leave `config.json` naming the old one.
     """
     sizes: Counter[str] = Counter()
-    try:
-        tensors = vllm_configs.get_safetensors_params_metadata(model, revision=revision)
-    except (OSError, ValueError, struct.error):
-        return None  # A damaged file is named later, when the weights are checked.
-    for tensor in filter(None, tensors.values()):  # MLX may save null as the metadata.
+    for tensor in filter(None, model_tensors(model, revision).values()):  # Metadata may be null.
         if tensor.get("dtype") in _FLOAT_TYPES:
             sizes[tensor["dtype"]] += prod(tensor["shape"])
     return _FLOAT_TYPES[sizes.most_common(1)[0][0]] if sizes else None

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from vllm import EngineArgs, SamplingParams
@@ -51,6 +52,18 @@ def check(running, theirs, *requests):
         ]
         assert np.abs(errors).max() < 5e-5  # The other kind of GELU gives 3e-4.
     return [output.num_cached_tokens for output in outputs]
+
+
+def test_a_tower_in_a_file_of_its_own(saved, tmp_path):
+    source, *theirs = saved("qwen3_5")
+    folder = shutil.copytree(source, tmp_path / "model")
+    weights = mx.load(source / "model.safetensors")
+    tower = {name: weights.pop(name) for name in list(weights) if "visual" in name}
+    mx.save_safetensors(folder / "model.safetensors", weights)
+    mx.save_safetensors(folder / "optiq_vision.safetensors", tower)
+    (folder / "._optiq_vision.safetensors").write_bytes(b"\0\5\26\7" * 99)
+    with engine(folder, **OPTIONS) as running:
+        check(running, theirs, (f"{words(0, 5)} {MODELS['qwen3_5'][1]} {words(1, 5)}", [RED]))
 
 
 @pytest.mark.parametrize(

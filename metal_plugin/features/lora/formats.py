@@ -1,6 +1,6 @@
 """Reads an adapter's folder, as PEFT or `mlx_lm.lora` saves it."""
 
-import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,6 +16,13 @@ import shim_torch
 from metal_plugin.arrays import load_safetensors
 from metal_plugin.features.lora.weights import LoRAWeights
 from metal_plugin.models.configs import Config
+from metal_plugin.models.user_files import (
+    ValueKinds,
+    check_downloaded,
+    check_values,
+    is_present,
+    read_json,
+)
 
 CONFIG = "adapter_config.json"
 _PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -27,14 +34,17 @@ _REFUSED = (
     *("modules_to_save", "target_parameters", "trainable_token_indices"),
     *("arrow_config", "kasa_config"),
 )
+_KINDS = ValueKinds(
+    integers=r"r|rank_pattern\..*",
+    numbers=r"lora_alpha|alpha_pattern\..*",
+    booleans=r"use_\w+|lora_bias",
+)
 
 
 def read_lora_weights(folder: Path, lora_config: LoRAConfig) -> dict[str, LoRAWeights]:
     """Return each layer's factors in float32, by the name that the adapter's file gives it."""
-    try:
-        config = json.loads((folder / CONFIG).read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{CONFIG} is not valid JSON ({error}). Correct it.") from None
+    config = read_json(folder / CONFIG, any_encoding=True)
+    check_values(CONFIG, config, _KINDS)
     if "lora_parameters" in config or "fine_tune_type" in config:
         return dict(_read_mlx_lm(folder, config))
     return dict(_read_peft(folder, config, lora_config))
@@ -47,6 +57,8 @@ def _read_peft(
         raise ValueError(f"its peft_type is {kind!r}, and only LORA is served. {MERGE}")
     if refused := [key for key in _REFUSED if config.get(key)]:
         raise ValueError(f"metal-plugin does not support {', '.join(refused)}. {MERGE}")
+    if missing := [key for key in ("r", "lora_alpha") if config.get(key) is None]:
+        raise ValueError(f"{CONFIG} has no number for {missing[0]}. Give the one it trained with.")
     helper = PEFTHelper.from_dict(config)
     helper.validate_legal(lora_config)
     pattern = r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight"
@@ -63,7 +75,8 @@ def _read_peft(
 def _read_mlx_lm(folder: Path, config: Config) -> Iterator[tuple[str, LoRAWeights]]:
     if (kind := config.get("fine_tune_type", "lora")) != "lora":
         raise ValueError(f"its fine_tune_type is {kind!r}, and only lora is served. {MERGE}")
-    if not isinstance(scale := config.get("lora_parameters", {}).get("scale"), int | float):
+    scale = (config.get("lora_parameters") or {}).get("scale")
+    if not isinstance(scale, int | float) or not math.isfinite(scale):
         raise ValueError(
             f"{CONFIG} has no number for scale in lora_parameters. Give the one it trained with."
         )
@@ -74,9 +87,10 @@ def _read_mlx_lm(folder: Path, config: Config) -> Iterator[tuple[str, LoRAWeight
 
 
 def _tensors(folder: Path, names: tuple[str, ...]) -> dict[str, mx.array]:
-    file = next((folder / name for name in names if (folder / name).is_file()), None)
+    file = next((folder / name for name in names if is_present(folder / name)), None)
     if file is None:
         raise ValueError(f"it has no {names[0]}. Download or save the adapter again.")
+    check_downloaded(file)
     try:
         if file.suffix == ".bin":
             stored = torch.load(file, map_location="cpu", weights_only=True)

@@ -2,24 +2,27 @@
 
 import functools
 from importlib import import_module
+from pathlib import Path
 
 from transformers import AutoProcessor, ProcessorMixin
 from vllm.config import VllmConfig
 from vllm.config.multimodal import AudioDummyOptions, VideoDummyOptions
 from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.interfaces import SupportsMultiModal
-from vllm.transformers_utils.config import get_safetensors_params_metadata
-from vllm.transformers_utils.repo_utils import file_or_path_exists
+from vllm.transformers_utils.repo_utils import file_or_path_exists, list_filtered_repo_files
 
 from metal_plugin import upstream
 from metal_plugin.features.interface import ParsedConfig
 from metal_plugin.log import logger
 from metal_plugin.models.families.vision import (
+    TOWER_SIDECARS,
     TOWER_WEIGHT,
     VISION_FAMILIES,
     accept_processor_names,
 )
+from metal_plugin.models.headers import model_tensors
 from metal_plugin.models.vlm import INSTALL, has_vlm
+from metal_plugin.models.weight_files import sidecar_files
 from metal_plugin.options import GIVEN
 
 # The default limit for a model that takes images of any size, where it makes 4,096 tokens. The
@@ -87,11 +90,18 @@ def _can_take_images(parsed: ParsedConfig) -> bool:
     if not has_vlm():
         logger.warning("Serving text alone, since images need mlx-vlm. %s", INSTALL)
         return False
-    names = get_safetensors_params_metadata(model, revision=revision)
-    if names and not any(map(TOWER_WEIGHT.search, names)):
+    names = model_tensors(model, revision)
+    if names and not any(map(TOWER_WEIGHT.search, names)) and not _has_sidecar(model, revision):
         logger.warning("Serving text alone, since %s has no vision weights.", model)
         return False
     return _processor(model, revision) is not None
+
+
+def _has_sidecar(model: str, revision: str | None) -> bool:
+    if Path(model).is_dir():
+        return bool(sidecar_files(Path(model), TOWER_WEIGHT))
+    files = list_filtered_repo_files(model, list(TOWER_SIDECARS), revision)
+    return any("/" not in file for file in files)
 
 
 @functools.cache  # vLLM parses a config several times, and a processor is slow to load.

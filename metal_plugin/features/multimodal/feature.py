@@ -13,7 +13,7 @@ from metal_plugin.features.interface import Feature, ParsedConfig
 from metal_plugin.features.multimodal import config
 from metal_plugin.features.multimodal.images import Images
 from metal_plugin.memory.device import GIB, Device
-from metal_plugin.models.checkpoint import Checkpoint
+from metal_plugin.models.checkpoint import Checkpoint, fetch_checkpoint
 from metal_plugin.models.configs import Config
 from metal_plugin.models.families import vision
 from metal_plugin.models.hf_config import saved_config
@@ -41,6 +41,10 @@ class MultiModalFeature(Feature):
 
     def check_and_update_config(self) -> None:
         config.check_and_update_config(self.vllm_config)
+
+    def fetch(self) -> None:
+        if self._takes_images():
+            fetch_checkpoint(self.vllm_config, self.model_config, vision.TOWER_SIDECARS)
 
     def load(self, model: Model, checkpoint: Checkpoint, device: Device) -> Images | None:
         if not self._takes_images():

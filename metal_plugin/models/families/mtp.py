@@ -1,5 +1,6 @@
 """Finds and checks the weights of an MTP head, in the target's checkpoint or in a separate one."""
 
+import re
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -13,6 +14,7 @@ from metal_plugin.models.seam import DecoderModel, Tier
 from metal_plugin.models.vlm import INSTALL, has_vlm, import_vlm
 
 MTP_SIDECARS = ("*mtp*.safetensors",)  # Some checkpoints keep their head in a file of its own.
+_HEAD_WEIGHT = re.compile(r"mtp\.")
 
 
 class _HeadFamily(NamedTuple):
@@ -67,7 +69,7 @@ def build_head(
     package = import_vlm(f"speculative.drafters.{family.package}")
     config.setdefault("text_config", dict(config))
     module = package.Model(package.ModelConfig.from_dict(config))
-    weights = checkpoint.weights(sidecars=True)
+    weights = checkpoint.weights(_HEAD_WEIGHT)
     if config["model_type"] in _QWEN.target_types and not (weights := _head_of_target(weights)):
         raise ValueError(
             f"{checkpoint.folder} has no MTP weights (`mtp.*`), which converting to MLX usually "

@@ -18,6 +18,7 @@ from metal_plugin.models.vlm import import_vlm
 
 # This matches the names of the tensors that belong to a tower or to its projector.
 TOWER_WEIGHT = re.compile(r"visual\.|vision_|connector\.|multi_modal_projector\.|embed_vision\.")
+TOWER_SIDECARS = ("*vision*.safetensors",)  # Some checkpoints keep it in a file of its own.
 _WITHOUT_VISION_MODEL = re.compile(r"^vision_tower\.(?!vision_model\.)")
 _ONE_HOT_COPIES = 10
 # The class of each part of Gemma 4's processor that only video or audio would use.
@@ -130,7 +131,8 @@ def sketch_tower(config: Config, dtype: mx.Dtype) -> nn.Module:
 def build_tower(checkpoint: Checkpoint, config: Config, dtype: mx.Dtype) -> nn.Module:
     """Return mlx-vlm's model without its text and audio parts. Its weights are not read yet."""
     module = _whole_model(config)
-    weights = {name: w for name, w in checkpoint.weights().items() if TOWER_WEIGHT.search(name)}
+    weights = checkpoint.weights(TOWER_WEIGHT)
+    weights = {name: w for name, w in weights.items() if TOWER_WEIGHT.search(name)}
     for part in (module, module.get("vision_tower") or module.vision_model):
         weights = part.sanitize(weights) if hasattr(part, "sanitize") else weights
     if "vision_model" in module.get("vision_tower", ()):  # transformers 5 leaves this level out.

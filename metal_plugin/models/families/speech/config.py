@@ -6,7 +6,7 @@ from vllm.config import ModelConfig
 from vllm.transformers_utils.processor import cached_processor_from_config
 
 from metal_plugin.models.configs import Config
-from metal_plugin.models.hf_config import saved_config
+from metal_plugin.models.hf_config import checkpoint_config, saved_config
 
 NAME = "Whisper"
 ARCHITECTURE = "WhisperForConditionalGeneration"
@@ -58,7 +58,8 @@ def check_checkpoint(model_config: ModelConfig) -> None:
             saved.get("quantization_config") and "quantization" not in saved
         ),
         "has an activation other than GELU, or an output head of its own": (
-            config.activation_function != "gelu" or not config.tie_word_embeddings
+            config.activation_function != "gelu"
+            or not checkpoint_config(model_config).get("tie_word_embeddings", True)
         ),
     }
     for fault, is_found in faults.items():
