@@ -14,6 +14,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    from argparse import Action, ArgumentParser
     from threading import Thread
 
     import mlx.core as mx
@@ -66,6 +67,14 @@ def _caller(function: Callable[..., object], *names: str) -> FrameType:
     if missing := [name for name in names if name not in frame.f_locals]:
         raise UpstreamChanged(f"{function.__qualname__} has no variable {missing[0]}")
     return frame
+
+
+# argparse
+
+
+def actions_by_flag(parser: "ArgumentParser") -> "dict[str, Action]":
+    """Return the parser's action for each spelling of each of its flags."""
+    return _attribute(parser, "_option_string_actions")
 
 
 # vLLM

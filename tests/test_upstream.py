@@ -1,5 +1,6 @@
 """Each private name that we use still exists, and still means what we take it to mean."""
 
+import argparse
 import inspect
 import sys
 import threading
@@ -36,6 +37,12 @@ def test_every_function_has_a_test():
     ]
     assert len(functions) > 10
     assert [name for name in functions if f"test_{name}" not in vars(sys.modules[__name__])] == []
+
+
+def test_actions_by_flag():
+    parser = argparse.ArgumentParser(add_help=False)
+    action = parser.add_argument("--fast", action=argparse.BooleanOptionalAction)
+    assert upstream.actions_by_flag(parser) == {"--fast": action, "--no-fast": action}
 
 
 def test_a_missing_name_is_named(monkeypatch):

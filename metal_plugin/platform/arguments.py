@@ -6,15 +6,17 @@ from vllm.engine.arg_utils import EngineArgs
 
 from metal_plugin.options import ENGINE_ID, GIVEN
 from metal_plugin.parallel.config import read_parallel_arguments
-from metal_plugin.platform.gguf import refuse_gguf
+from metal_plugin.platform.flags import refuse_attention_backend
 from metal_plugin.platform.ignored_flags import warn_of_ignored_flags
+from metal_plugin.platform.model_argument import locate_models
 
 # The memory plan chooses each of these, unless the user has.
 _PLANNED = ("max_num_seqs", "max_num_batched_tokens", "max_num_scheduled_tokens")
 
 
 def read_arguments(arguments: EngineArgs) -> None:
-    refuse_gguf(str(arguments.model))
+    locate_models(arguments)
+    refuse_attention_backend(arguments)
     read_parallel_arguments(arguments)
     warn_of_ignored_flags(arguments)
     given = [name for name in _PLANNED if getattr(arguments, name) is not None]

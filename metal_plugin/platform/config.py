@@ -1,7 +1,6 @@
 """Finds what is wrong with the flags or the model before the engine starts, and sets defaults."""
 
-from vllm.config import ModelConfig, VllmConfig
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+from vllm.config import VllmConfig
 
 from metal_plugin.arrays import weight_bytes
 from metal_plugin.features import enabled_features, model_loader
@@ -14,6 +13,7 @@ from metal_plugin.options import PLAN_ONLY
 from metal_plugin.parallel.config import configure_parallel
 from metal_plugin.platform.eos import add_eos_ids
 from metal_plugin.platform.flags import refuse_unsupported_flags
+from metal_plugin.platform.folders import check_generation_config, check_vocabulary
 
 
 def check_and_update_model_config(vllm_config: VllmConfig) -> None:
@@ -34,13 +34,14 @@ def check_and_update_model_config(vllm_config: VllmConfig) -> None:
 def check_model(loader: ModelLoader, vllm_config: VllmConfig) -> None:
     """Refuse a model that is not supported, does not fit, or has damaged files."""
     loader.check_config()
-    _check_generation_config(vllm_config.model_config)
+    check_generation_config(vllm_config.model_config)
     if vllm_config.additional_config.get(PLAN_ONLY):
         return
     if vllm_config.parallel_config.nnodes_within_dp == 1:  # Otherwise each rank checks its shard.
         _check_size(loader)
     if checkpoint := local_checkpoint(vllm_config, vllm_config.model_config):
         checkpoint.check()
+    check_vocabulary(vllm_config.model_config)
 
 
 def _check_size(loader: ModelLoader) -> None:
@@ -50,14 +51,3 @@ def _check_size(loader: ModelLoader) -> None:
         logger.debug("Cannot size the model from its config", exc_info=True)
     else:
         check_weights_fit(read_device(), weight_bytes(module))
-
-
-def _check_generation_config(model_config: ModelConfig) -> None:
-    """Refuse a file that vLLM cannot parse. It would take it for missing, and lose stop tokens."""
-    try:
-        get_hf_file_to_dict("generation_config.json", model_config.model, model_config.revision)
-    except ValueError as error:
-        raise ValueError(
-            f"generation_config.json in {model_config.model} is not valid JSON ({error}). "
-            "Correct it, or download it again."
-        ) from None

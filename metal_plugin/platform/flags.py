@@ -9,9 +9,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from vllm.config import VllmConfig
-from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+from vllm.engine.arg_utils import EngineArgs
 
-from metal_plugin.backend import selected_backend
+from metal_plugin.backend import VARIABLE, selected_backend
 from metal_plugin.options import INTERNAL, KV_BITS, TIER, TIER_CHOICES, WIRE
 
 
@@ -97,6 +97,17 @@ def refuse_unsupported_flags(config: VllmConfig) -> None:
         )
 
 
+def refuse_attention_backend(arguments: EngineArgs) -> None:
+    """Refuse the user's choice of backend. Later it cannot be told from one that vLLM has made."""
+    config = arguments.attention_config
+    is_given = str(arguments.attention_backend or "auto").lower() != "auto"
+    if is_given or config.backend or config.backend_per_kind:
+        raise ValueError(
+            "metal-plugin does not support --attention-backend, or a backend in "
+            f"--attention-config. Start without it: {VARIABLE} chooses among ours."
+        )
+
+
 def _refused_by_rule(config: VllmConfig) -> Iterator[str]:
     """Yield the unsupported flags whose honoured values are not a fixed list.
 
@@ -111,9 +122,6 @@ def _refused_by_rule(config: VllmConfig) -> Iterator[str]:
     cache_dtypes = ("auto", str(model.dtype).removeprefix("torch."), *KV_BITS)
     if cache.cache_dtype not in cache_dtypes:
         yield f"--kv-cache-dtype {cache.cache_dtype} (these work: {', '.join(cache_dtypes)})"
-    # For an architecture in this map, vLLM may have chosen a CUDA attention backend by itself.
-    if config.attention_config.backend and model.architecture not in MODELS_CONFIG_MAP:
-        yield "--attention-backend"
     # The worker sets `mamba_block_size` for a recurrent model. It can only be the user's value
     # while the KV cache has no size yet.
     if cache.mamba_block_size and not cache.num_gpu_blocks:

@@ -20,9 +20,7 @@ NO_EFFECT = (
     "max_cudagraph_capture_size",
     "jit_monitor_mode",
     "jit_monitor_verbose",
-    # These choose among vLLM's kernels, none of which runs. `attention_backend` is refused
-    # outright, except for the architectures whose backend vLLM may have chosen itself.
-    "attention_backend",
+    # These choose among vLLM's kernels, none of which runs.
     "attention_config",
     "kernel_config",
     "ir_op_priority",

@@ -88,6 +88,7 @@ REFUSED = """
     --diffusion-config '{"canvas_length": 8}'
     --aux-output-config '{"enable_return_routed_experts": true}'
     --enable-return-routed-experts
+    --attention-backend FLASH_ATTN
     --moe-backend triton
     --linear-backend cutlass
     --monokernel

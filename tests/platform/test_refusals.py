@@ -34,6 +34,17 @@ def test_flags(checkpoint, option):
         configure(checkpoint("llama", architectures=["LlamaForCausalLM"]), **option)
 
 
+@pytest.mark.parametrize(
+    "option",
+    [{"attention_backend": "FLASH_ATTN"}, {"attention_config": {"backend": "TRITON_ATTN"}}],
+)
+def test_an_attention_backend_where_vllm_chooses_one_too(checkpoint, option):
+    folder = checkpoint("gemma4", architectures=["Gemma4ForConditionalGeneration"])
+    with pytest.raises(ValueError, match="does not support --attention-backend"):
+        configure(folder, **option)
+    assert configure(folder, attention_backend="auto").model_config.model == str(folder)
+
+
 @pytest.fixture
 def folder(checkpoint, tmp_path):
     return shutil.copytree(checkpoint("llama"), tmp_path / "model")

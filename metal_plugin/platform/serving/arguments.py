@@ -4,25 +4,23 @@ A flag on the command line or in a `--config` file overrides any of them.
 """
 
 import os
+import re
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from pathlib import Path
 
-import yaml
 from vllm.logger import configure_logging_from_args
 
 from metal_plugin.log import logger
 from metal_plugin.network import LOOPBACK
 from metal_plugin.platform.process import interrupt_start_up
+from metal_plugin.platform.serving.config_file import honour_config_file
 from metal_plugin.platform.serving.network import report_host
-
-# Boolean flags that are off by default in vLLM, and that the plugin turns on.
-_ON_BY_DEFAULT = {"enable-prompt-tokens-details", "enable-auto-tool-choice"}
 
 
 def configure_parser(parser: ArgumentParser) -> None:
     """Set the server's fixed defaults, and make the parser fill in the model's after it parses."""
+    honour_config_file(parser)
     # vLLM also calls this for commands that have no HTTP server, and for snapshots, which allow
     # no middleware. Both are left alone.
     if parser.get_default("middleware") is None or "snapshot" in parser.prog.split():
@@ -49,14 +47,15 @@ def configure_parser(parser: ArgumentParser) -> None:
         args: Sequence[str] | None = None, namespace: Namespace | None = None
     ) -> tuple[Namespace, list[str]]:
         is_serve = parser.prog.endswith(" serve")
-        if is_serve:
-            assert args is not None  # argparse always hands a subcommand its arguments.
-            args = [*_flags_disabled_in_config(), *args]
         parsed, unknown = original_parse(args, namespace)
         # vLLM also parses an empty command line with a second parser, only to learn the
         # defaults. No model is inspected for that.
         if not unknown and (is_serve or args != []):
-            _finish_arguments(parsed)
+            try:
+                _finish_arguments(parsed)
+            except (ValueError, OSError) as error:
+                logger.debug("The arguments were refused", exc_info=True)
+                sys.exit(f"error: {_one_line(error)}")
         parsed.enable_auto_tool_choice = bool(parsed.enable_auto_tool_choice)
         parsed.reasoning_parser = parsed.reasoning_parser or ""
         return parsed, unknown
@@ -64,27 +63,30 @@ def configure_parser(parser: ArgumentParser) -> None:
     parser.parse_known_args = parse_known_args  # type: ignore[assignment]
 
 
-def _flags_disabled_in_config() -> list[str]:
-    """Return `--no-FLAG` for each flag that we turn on and the `--config` file sets to false.
-
-    `vllm serve` drops a config file's false values, and `--config` itself, before our parser
-    sees the arguments. So the file is found through `sys.argv` and read again.
-    """
-    if sys.argv[1:2] != ["serve"] or "--config" not in sys.argv:
-        return []
-    config = yaml.safe_load(Path(sys.argv[sys.argv.index("--config") + 1]).read_text())
-    off = {key.replace("_", "-") for key, value in config.items() if value is False}
-    return [f"--no-{key}" for key in off & _ON_BY_DEFAULT]
+def _one_line(error: Exception) -> str:
+    """Return an error's message, without what pydantic wraps around those of vLLM's configs."""
+    message = str(error)
+    if hasattr(error, "errors"):
+        first = error.errors()[0]
+        message = ": ".join(
+            [*map(str, first["loc"][:1]), first["msg"].removeprefix("Value error, ")]
+        )
+    return re.sub(r"\s*\n\s*", " ", message).strip()
 
 
 def _finish_arguments(args: Namespace) -> None:
     """Fill in the defaults that depend on the model or on other flags, and log the choices."""
+    from metal_plugin.platform.model_argument import locate_models
     from metal_plugin.platform.serving.chat import load_chat
     from metal_plugin.platform.serving.parsers import choose_parsers
     from metal_plugin.platform.serving.reminders import keep_reminders_in_place
 
     configure_logging_from_args(args)  # vLLM would do this later, and the lines below log.
     interrupt_start_up()
+    if getattr(args, "model_tag", None) is not None:
+        args.model = args.model_tag  # vLLM would do this later.
+    locate_models(args)
+    args.model_tag = args.model
     report_host(args)
     # One request with vLLM's 16,384 sequences would keep every other client waiting.
     os.environ.setdefault("VLLM_MAX_N_SEQUENCES", "128")
