@@ -42,6 +42,7 @@ class ModelLoader:
         self.vllm_config, self.model_config = vllm_config, vllm_config.model_config
         self.config = checkpoint_config(self.model_config)
         self.dtype = shim_torch.mlx_dtype(self.model_config.dtype)
+        self.max_model_len = self.model_config.max_model_len  # The plan may shorten it later.
 
     def check_config(self) -> None:
         """Refuse a model that cannot be loaded, before its weights are downloaded."""
@@ -54,7 +55,7 @@ class ModelLoader:
     def build(self, checkpoint: Checkpoint) -> nn.Module:
         """Return the module with the checkpoint's weights, which are not read yet."""
         overrides, trusted = self.model_config.hf_overrides, self.model_config.trust_remote_code
-        return build_module(checkpoint, self.dtype, overrides, trusted)
+        return build_module(checkpoint, self.dtype, overrides, trusted, None, self.max_model_len)
 
     def load(self, checkpoint: Checkpoint, device: Device, shard: Shard) -> Model:
         """Read this worker's shard of the weights, probe the model, and speed it up."""

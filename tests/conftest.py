@@ -12,13 +12,14 @@ pytest.register_assert_rewrite("tests.census", "tests.parallel.census", "tests.s
 pytest.register_assert_rewrite("tests.parallel.matching")
 
 # The markers of the long checks. A test with one of them runs only if `-m` names that marker.
-_LONG = {"census", "soak", "stops", "routes", "parallel"}
+_LONG = {"census", "transformers", "soak", "stops", "routes", "parallel"}
 # These run many kinds of model, and on a CPU MLX calls a C++ compiler for each fused kernel.
 # The census runs them compiled.
 _UNCOMPILED = (
     *("test_families", "test_formats", "test_vlm_text", "test_images", "test_whisper"),
     *("test_encoders", "test_decoders", "test_drafters", "test_exactness", "test_quantized_cache"),
     *("test_comparison", "test_model_tier"),
+    *("test_settings", "test_transformers_census"),
 )
 # A test whose id matches one of these gets the `slow` marker. Each either takes long, or is a
 # second variant of a test that always runs.

@@ -20,6 +20,7 @@ jobs:
         include:
           - { name: slow tests, arguments: -m slow -n 2, minutes: 60 }
           - { name: census, arguments: -m census -n 2, minutes: 180 }
+          - { name: transformers census, arguments: -m transformers, minutes: 45 }
           - { name: soak, arguments: -m soak, minutes: 90 }
           - { name: stops, arguments: -m stops, minutes: 45 }
           - { name: routes, arguments: -m routes -n 2 --dist loadfile, minutes: 120 }

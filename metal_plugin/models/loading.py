@@ -12,12 +12,17 @@ from tqdm import tqdm
 from metal_plugin.arrays import named_parameters, weight_bytes
 from metal_plugin.hooks import Conversion, Weights
 from metal_plugin.models.checkpoint import Checkpoint, GetModelClasses
-from metal_plugin.models.configs import Config, to_mlx_lm_config
+from metal_plugin.models.configs import Config, text_config, to_mlx_lm_config
+from metal_plugin.models.families.corrections import correct_model
+from metal_plugin.models.families.settings import check_settings
 from metal_plugin.models.formats.common import refuse
 from metal_plugin.models.formats.converting import converting_classes
 from metal_plugin.models.hf_config import with_overrides
 from metal_plugin.models.plugins import plugin_hooks
-from metal_plugin.models.sources import check_architecture, model_classes
+from metal_plugin.models.rope import apply_rope, check_rope
+from metal_plugin.models.rope_config import is_scaled, rope_parameters
+from metal_plugin.models.sources import VlmText, check_architecture, model_classes
+from metal_plugin.models.windows import apply_windows
 
 _MAX_BYTES_AT_ONCE = 2**29  # Weights are read and converted about this much at a time.
 # A tensor-parallel slice is cut from its whole weight, so small models are read in parts too.
@@ -27,8 +32,11 @@ _MIN_READS = 16
 def check_config(config: Config, trust_remote_code: bool) -> Conversion | None:
     """Refuse what cannot be loaded. Returns the conversion that the weights need, if any."""
     conversion: Conversion | None = plugin_hooks().metal_checkpoint_format(config=config)
+    check_rope(config)
     if not config.get("model_file"):
-        check_architecture(config | (conversion.config if conversion else {}))
+        check_architecture(converted := config | (conversion.config if conversion else {}))
+        if model_classes(converted)[0] is not VlmText:
+            check_settings(converted)
     elif not trust_remote_code:
         raise ValueError(
             f"The checkpoint defines its model in {config['model_file']}. "
@@ -50,6 +58,7 @@ def build_module(
     overrides: Config | None = None,
     trust_remote_code: bool = False,
     wrap_classes: Callable[[GetModelClasses], GetModelClasses] | None = None,
+    max_model_len: int | None = None,
 ) -> nn.Module:
     """Return the checkpoint's language model in `dtype`, with weights that are not read yet.
 
@@ -65,13 +74,26 @@ def build_module(
         classes = wrap_classes(classes) if wrap_classes else classes
         module = checkpoint.load_module(config, classes, trust_remote_code)
     except (ValueError, TypeError, KeyError, RuntimeError) as error:
-        raise ValueError(f"mlx-lm cannot load {checkpoint.folder}: {error}") from error
+        hint = ""
+        if is_scaled(rope_parameters(text_config(config))) and "parameter" not in str(error):
+            hint = " If you changed its RoPE scaling, undo that: the model may not take this one."
+        raise ValueError(f"mlx-lm cannot load {checkpoint.folder}: {error}{hint}") from error
     for path, layer in module.named_modules():
         # MLX reads FP8 as bytes, which have the right shape and would be multiplied as integers.
         if hasattr(layer, "to_quantized") and "weight" in layer and layer.weight.itemsize == 1:
             refuse(f"8-bit weights with no scales that it knows, as in {path}")
     _cast(module, dtype)
+    follow_config(module, config, checkpoint, max_model_len)
     return module
+
+
+def follow_config(
+    module: nn.Module, config: Config, checkpoint: Checkpoint, max_model_len: int | None = None
+) -> None:
+    """Make a module compute what transformers does for its config, where mlx-lm would not."""
+    correct_model(module, config, checkpoint.weights)
+    apply_rope(module, config, max_model_len)
+    apply_windows(module, config, max_model_len)
 
 
 def assign_weights(

@@ -8,6 +8,7 @@ import mlx.nn as nn
 from metal_plugin.models.configs import Config, to_mlx_lm_config
 from metal_plugin.models.loading import check_config
 from metal_plugin.models.sources import model_classes
+from metal_plugin.models.windows import apply_windows
 
 
 def sketch_module(config: Config, dtype: mx.Dtype) -> nn.Module:
@@ -27,6 +28,7 @@ def sketch_module(config: Config, dtype: mx.Dtype) -> nn.Module:
     module = model_class(args_class.from_dict(copy.deepcopy(config)))
     module.set_dtype(dtype)
     module.eval()
+    apply_windows(module, config, None)
     if stored:
         # Where mlx-lm works out the format itself, it has at least 4 bits.
         usual = {"group_size": stored.get("group_size", 64), "bits": stored.get("bits", 4)}

@@ -22,6 +22,7 @@ from metal_plugin.log import logger
 from metal_plugin.models.configs import Config
 from metal_plugin.models.families.registry import CONFIG_FORMATS, DRAFT_ARCHITECTURES
 from metal_plugin.models.headers import model_tensors
+from metal_plugin.models.hf_config import prepare_for_scaling
 from metal_plugin.platform.install import check_install
 
 _FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -85,6 +86,7 @@ class ConfigParser(vllm_configs.HFConfigParser):
             )
             config = _plain_config(saved)
         config.saved_config = saved  # `saved_config` reads this, in every process.
+        prepare_for_scaling(config, saved)
 
         # Quantized weights are the worker's business. vLLM would look for CUDA kernels.
         for section in (config, config.get_text_config()):

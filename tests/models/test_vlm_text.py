@@ -18,6 +18,7 @@ from metal_plugin.models.vlm import import_vlm
 from tests.support import tiny
 from tests.support.architectures import PLAIN, VOCAB, each
 from tests.support.engine import DEFAULTS, engine, prompt
+from tests.support.transformers_models import YARN, error
 
 TEXT = PLAIN | {"num_hidden_layers": 2, "rope_theta": 1e6, "bos_token_id": 1, "eos_token_id": 2}
 TOWER = {"hidden_size": 32, "intermediate_size": 32}
@@ -71,6 +72,20 @@ def test_it_matches_transformers(tmp_path, config):
                 rows = (running.logits[output.request_id][len(tokens) + i] for i in range(4))
                 actual = np.array([np.array(logits[row]) for logits, row in rows])
                 assert np.abs(actual - expected).max() <= 1e-4 * np.abs(expected).max()
+
+
+def test_yarn_matches_transformers(tmp_path):
+    config, tokens = qwen3_5_moe_text(), [prompt(0, 40)]
+    config.get_text_config().rope_parameters |= YARN
+    expected = saved(config, tmp_path)(torch.tensor(tokens)).logits.detach().numpy()
+    module = build_module(open_checkpoint(tmp_path), mx.float32)
+    assert error(np.array(module(mx.array(tokens), module.make_cache())), expected) < 1e-4
+
+
+def test_yarn_is_refused_where_the_rotary_module_cannot_be_replaced(tmp_path):
+    saved(glm4v(), tmp_path)
+    with pytest.raises(ValueError, match="Cannot serve glm4v with this RoPE scaling"):
+        build_module(open_checkpoint(tmp_path), mx.float32, {"rope_scaling": YARN})
 
 
 def test_a_quantized_one_loads_without_its_tower(tmp_path):

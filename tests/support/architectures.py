@@ -236,7 +236,11 @@ OVERRIDES = {
         "moe_layer_freq": [0, 1, 1, 1],
         "add_swa_attention_sink_bias": True,
     },
-    "minicpm3": {"num_key_value_heads": 4, "rope_scaling": {"type": "longrope"}},
+    "minicpm3": {
+        "num_key_value_heads": 4,
+        "rope_scaling": {"type": "longrope", "original_max_position_embeddings": 32}
+        | each([1.0, 1.5, 2.0, 3.0], "short_factor long_factor"),
+    },
     "minimax_m3_vl": {
         "layer_types": [FULL, "minimax_m3_sparse"] * 2,
         "moe_layer_freq": [0, 1, 1, 1],

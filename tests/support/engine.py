@@ -13,6 +13,8 @@ from mlx_lm.utils import load_model
 from vllm import LLM, SamplingParams
 
 from metal_plugin.features.interface import Speculator
+from metal_plugin.models.checkpoint import open_checkpoint
+from metal_plugin.models.families.corrections import correct_model
 from tests.support.architectures import VOCAB
 
 DEFAULTS = {
@@ -26,6 +28,13 @@ DEFAULTS = {
 
 def prompt(seed, length):
     return np.random.default_rng(seed).integers(3, VOCAB, length).tolist()
+
+
+def reference_model(folder):
+    """mlx-lm's model, but for the few faults that the comparison with transformers has shown."""
+    model, config = load_model(folder)
+    correct_model(model, config, open_checkpoint(folder).weights)
+    return model
 
 
 def reference_logits(model, tokens, num_prompt):
@@ -84,7 +93,7 @@ class Engine:
 
     def check(self, prompts, max_tokens=4, tolerance=1e-4):
         """Generate, and hold every step's logits to mlx-lm's."""
-        self.reference = self.reference or load_model(self.folder)[0]
+        self.reference = self.reference or reference_model(self.folder)
         outputs = self.generate(prompts, max_tokens=max_tokens)
         for tokens, output in zip(prompts, outputs, strict=True):
             new = list(output.outputs[0].token_ids)

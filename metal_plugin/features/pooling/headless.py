@@ -19,7 +19,12 @@ class HeadlessLoader(ModelLoader):
     def build(self, checkpoint: Checkpoint) -> nn.Module:
         overrides, trusted = self.model_config.hf_overrides, self.model_config.trust_remote_code
         return build_module(
-            checkpoint, self.dtype, overrides, trusted, lambda inner: partial(_without_head, inner)
+            checkpoint,
+            self.dtype,
+            overrides,
+            trusted,
+            lambda inner: partial(_without_head, inner),
+            self.max_model_len,
         )
 
     def check_output(self, model: DecoderModel) -> None:

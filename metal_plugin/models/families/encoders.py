@@ -12,6 +12,7 @@ from metal_plugin import upstream
 from metal_plugin.hooks import Weights
 from metal_plugin.models.configs import Config
 from metal_plugin.models.loading import assign_weights
+from metal_plugin.models.rope_config import is_scaled, rope_parameters
 from metal_plugin.models.vlm import import_vlm
 
 ENCODER_NAMES = "BERT, RoBERTa, XLM-RoBERTa or ModernBERT"
@@ -118,11 +119,11 @@ def _modernbert_settings(config: Config) -> Config:
     """Return what transformers 5 saves under the older names that mlx-vlm reads."""
     if (activation := config.get("hidden_activation", "gelu")) != "gelu":
         raise _unsupported("hidden_activation", activation)
+    if is_scaled(scaling := rope_parameters(config)):
+        raise _unsupported("scaled RoPE", scaling)
     settings = {}
     for kind, name in (("full", "global"), ("sliding", "local")):
         rope = (config.get("rope_parameters") or {}).get(f"{kind}_attention", {})
-        if scaling := config.get("rope_scaling") or rope.get("rope_type", "default") != "default":
-            raise _unsupported("scaled RoPE", rope or scaling)
         if "rope_theta" in rope:
             settings[f"{name}_rope_theta"] = rope["rope_theta"]
     if kinds := config.get("layer_types"):
