@@ -133,6 +133,8 @@ class Reference:
         """
         dtypes = {weight.dtype for weight in named_parameters(backbone).values()}
         self._dtype = dtype or next(filter(dtypes.__contains__, _TOLERANCE), mx.float32)
+        if self._dtype == mx.float32 and not _multiplies_in_full_float32():
+            self._dtype = mx.float16  # Its mantissa is as long as that of such products.
         self.tolerance = _TOLERANCE[self._dtype]  # The largest `error` of a correct run.
         self._projections = _projections(backbone, list(compiled))
         outputs: defaultdict[_OutputKey, list[mx.array]] = defaultdict(list)
@@ -176,6 +178,16 @@ class Reference:
         is_near = squared_distances <= _ROUNDING[self._dtype] ** 2 * squared_norms[indices]
         rows = mx.where(is_near[:, None], kept[indices], rows)
         return rows.astype(output.dtype).reshape(output.shape)
+
+
+def _multiplies_in_full_float32() -> bool:
+    """Return whether a product of float32 matrices keeps the whole mantissas of its inputs.
+
+    From the M5 on, MLX keeps only 10 bits unless MLX_ENABLE_TF32 is 0. It still multiplies a
+    single row exactly, so runs with different batches differ by far more than float32's rounding.
+    """
+    matrix = mx.full((128, 128), 1 + 2**-14, mx.float32)
+    return bool(mx.array_equal(mx.matmul(matrix, mx.eye(128)), matrix))
 
 
 def _projections(backbone: nn.Module, compiled: list[nn.Module]) -> list[nn.Module]:

@@ -119,6 +119,33 @@ def test_the_delta_rule_may_round_in_another_way_in_its_pages(monkeypatch, error
     assert errors[0] < 0.05
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_float32_products_may_have_short_mantissas(monkeypatch, errors, name):
+    rounding.multiply_in_tf32(monkeypatch, module := build(name, mx.float32))
+    assert probe_model(module, name, mx.float32).tier == "paged"
+    assert errors[0] < 0.25
+
+
+@pytest.mark.slow
+def test_a_real_model_stays_paged_with_short_mantissas(monkeypatch, errors, record_property):
+    folder = snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"])
+    module = build_module(open_checkpoint(Path(folder)), mx.float32)
+    rounding.multiply_in_tf32(monkeypatch, module)
+    tier = probe_model(module, SMOL, mx.float32).tier
+    record_property("shares of the tolerance", errors)
+    assert (tier, errors[0] < 0.25) == ("paged", True), errors
+
+
+def test_wrong_positions_are_found_despite_short_mantissas(monkeypatch):
+    rounding.multiply_in_tf32(monkeypatch, module := build("llama", mx.float32))
+    rounding.break_positions(monkeypatch, "off by one after the first step")
+    assert probe_model(module, "lost", mx.float32).tier == "per sequence"
+
+
+def test_exact_float32_products_keep_the_tight_tolerance():
+    assert Reference(nn.Linear(2, 2), lambda: mx.ones((1, 2))).tolerance == 2e-3
+
+
 @pytest.mark.parametrize("fault", rounding.WRONG_POSITIONS)
 @pytest.mark.parametrize("dtype", [mx.float32, *HALVES], ids=str)
 def test_wrong_positions_are_found(monkeypatch, dtype, fault):

@@ -58,6 +58,31 @@ class Summation:
         return product
 
 
+def multiply_in_tf32(monkeypatch, module):
+    """Cut the inputs of a float32 product to 10-bit mantissas, as MLX does by default on an M5.
+
+    A product with a single row stays exact, since it runs on another kernel.
+    """
+    matmul = mx.matmul
+
+    def cut(array):
+        return (array.view(mx.uint32) >> 13 << 13).view(mx.float32)
+
+    def product(a, b):
+        return matmul(a, b) if a.size == a.shape[-1] else matmul(cut(a), cut(b))
+
+    monkeypatch.setattr(mx, "matmul", product)
+    for inner in module.modules():
+        if type(inner) is nn.Linear:
+            intercept(
+                inner,
+                lambda _, x, layer=inner: product(x, layer.weight.T) + layer.get("bias", 0),
+                Order.MODEL,
+            )
+        elif type(inner) is nn.Embedding:
+            inner.as_linear = lambda x, layer=inner: product(x, layer.weight.T)
+
+
 def attend_in_float32(monkeypatch):
     """Make the paged tier keep its scores in float32, as a fused kernel does.
 
