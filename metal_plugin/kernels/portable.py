@@ -24,6 +24,7 @@ class PortablePages:
     """Implements `Pages` with one MLX array for a layer's keys and one for its values."""
 
     holds_scores = True
+    spells_out_attention = False  # If set, attention uses none of MLX's fused kernels.
 
     def __init__(
         self, num_blocks: int, layout: PageFormat, block_size: int, last_reads: list[mx.array]
@@ -81,7 +82,8 @@ class PortablePages:
                 call_queries = queries[call.query_start :][: call.num_tokens]
             if call.is_prefill:
                 call_queries = call_queries.swapaxes(0, 2)
-            output = _attention(call_queries, keys, values, call.mask, attn_params, sinks)
+            attention = _spelled_out_attention if self.spells_out_attention else _attention
+            output = attention(call_queries, keys, values, call.mask, attn_params, sinks)
             output = output.astype(values.dtype)
             outputs.append(output.swapaxes(0, 2) if call.is_prefill else output)
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
@@ -190,14 +192,27 @@ def _attention(
     attn_params: AttentionParams,
     sinks: mx.array | None,
 ) -> mx.array:
-    """Run MLX's attention, or spell it out in float32 if there is a soft cap, which MLX lacks."""
-    if not attn_params.soft_cap:
-        return mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=attn_params.scale, mask=mask, sinks=sinks
-        )
+    """Run MLX's attention, or spell it out if there is a soft cap, which MLX lacks."""
+    if attn_params.soft_cap:
+        return _spelled_out_attention(queries, keys, values, mask, attn_params, sinks)
+    return mx.fast.scaled_dot_product_attention(
+        queries, keys, values, scale=attn_params.scale, mask=mask, sinks=sinks
+    )
+
+
+def _spelled_out_attention(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    mask: mx.array | None,
+    attn_params: AttentionParams,
+    sinks: mx.array | None,
+) -> mx.array:
+    """Compute attention from plain products, in float32."""
     grouped = mx.unflatten(queries.astype(mx.float32), 1, (keys.shape[1], -1))
     scores = (grouped @ keys[:, :, None].swapaxes(-1, -2)).flatten(1, 2) * attn_params.scale
-    scores = attn_params.soft_cap * mx.tanh(scores / attn_params.soft_cap)
+    if attn_params.soft_cap:
+        scores = attn_params.soft_cap * mx.tanh(scores / attn_params.soft_cap)
     if mask is not None:
         scores = mx.where(mask, scores, -mx.inf)
     lse = mx.logsumexp(scores, axis=-1, keepdims=True)

@@ -41,3 +41,18 @@ def test_metal_falls_back_loudly_when_a_shader_is_wrong(monkeypatch, caplog, fau
     backend = checked_backend(Backend.METAL, LAYERS, [(16, 2**15)] * 2)
     assert backend is (Backend.METAL if fault == "none" else Backend.PORTABLE)
     assert ("FAILED THEIR START-UP CHECK" in caplog.text) == (fault != "none")
+
+
+@pytest.mark.skipif(not SHADERS, reason="nothing here runs the shaders")
+def test_metal_stays_on_a_gpu_that_refuses_the_decode_kernels_of_mlx(monkeypatch):
+    attention = mx.fast.scaled_dot_product_attention
+
+    def only_prefills(queries, *args, **kwargs):
+        if queries.shape[2] <= 8:
+            raise RuntimeError("Maximum threads per threadgroup is 832 but requested 1024")
+        return attention(queries, *args, **kwargs)
+
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", only_prefills)
+    if not mx.metal.is_available():
+        monkeypatch.setattr(mx.fast, "metal_kernel", EmulatedKernel)
+    assert checked_backend(Backend.METAL, LAYERS[:1], [(16, 2**15)]) is Backend.METAL

@@ -10,6 +10,7 @@ from metal_plugin.kernels.attention import can_fuse_write, decode_query_lens, me
 from metal_plugin.kernels.interface import AttentionParams, PageFormat, Pages, Storage
 from metal_plugin.kernels.jobs import PREFILL_TOKENS, keys_per_partition
 from metal_plugin.kernels.metadata import shader_ints
+from metal_plugin.kernels.portable import PortablePages
 from metal_plugin.kernels.selfcheck.attention_inputs import AttentionSteps, make_span
 from metal_plugin.kernels.selfcheck.compare import (
     Cache,
@@ -56,7 +57,12 @@ def check_pages(
 def twin_pages(layout: PageFormat, block_size: int, num_blocks: int) -> Cache[Pages]:
     """Return the twin of a layer's pages. It computes in float32, to add no rounding of its own."""
     storage = make_storage(Backend.PORTABLE, num_blocks)
-    return Cache(storage, storage.pages(0, 0, layout._replace(dtype=mx.float32), block_size))
+    pages = storage.pages(0, 0, layout._replace(dtype=mx.float32), block_size)
+    assert isinstance(pages, PortablePages)
+    # MLX's decode kernels take up to 1,024 threads, which an M1 or M2 can refuse for large heads.
+    # The shaders never use those kernels, and must not be blamed for such a failure.
+    pages.spells_out_attention = True
+    return Cache(storage, pages)
 
 
 def _steps(
