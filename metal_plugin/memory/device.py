@@ -1,5 +1,6 @@
 """Reads how much memory the device has, and sets MLX's memory limits."""
 
+import subprocess
 import sys
 from dataclasses import dataclass
 
@@ -43,11 +44,20 @@ def read_device() -> Device:
     is_mac = sys.platform == "darwin"
     return Device(
         name=str(info["device_name"]),
-        free=macos.reclaimable_bytes(macos.vm_stat()) if is_mac else system.available,
+        free=_free_on_a_mac(system.available) if is_mac else system.available,
         working_set=int(info.get("max_recommended_working_set_size", system.total)),
         max_buffer=int(info.get("max_buffer_length", system.total)),
         ram=system.total if is_mac else 0,
     )
+
+
+def _free_on_a_mac(available: int) -> int:
+    """Return what macOS could hand out, or psutil's lower `available` if `vm_stat` cannot say."""
+    try:
+        return macos.reclaimable_bytes(macos.vm_stat())
+    except (OSError, subprocess.SubprocessError, ValueError) as error:
+        logger.warning("Could not read vm_stat, so the plan may be needlessly small: %s", error)
+        return available
 
 
 def typical_mac(gigabytes: int) -> Device:

@@ -14,7 +14,7 @@ _FREED_BY_COMPRESSION = 2 / 3
 
 
 def vm_stat() -> str:
-    return subprocess.run(["/usr/bin/vm_stat"], capture_output=True, text=True, check=True).stdout
+    return subprocess.check_output(["/usr/bin/vm_stat"], text=True, timeout=10)
 
 
 def reclaimable_bytes(vm_stat_output: str) -> int:

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import subprocess
 from contextlib import contextmanager
 from dataclasses import asdict
 from types import SimpleNamespace
@@ -126,6 +127,19 @@ def test_free_memory_is_what_macos_can_discard_or_compress():
     assert facts.ram == 36 * GIB
     with pytest.raises(ValueError, match="vm_stat has no 'Anonymous pages:'"):
         macos.reclaimable_bytes(vm_stat(36).replace("Anonymous", "Other"))
+
+
+@pytest.mark.parametrize(
+    "result", [PermissionError(), subprocess.TimeoutExpired("vm_stat", 10), "Another format."]
+)
+def test_a_mac_starts_without_vm_stat(result):
+    with (
+        on_a_mac(36),
+        mock.patch.object(macos, "vm_stat", side_effect=[result]),
+        mock.patch.object(device, "logger") as logger,
+    ):
+        assert device.read_device().free == int(0.45 * 36 * GIB)
+    logger.warning.assert_called_once()
 
 
 @pytest.mark.parametrize("size", IN_DAILY_USE)
