@@ -23,6 +23,9 @@ from metal_plugin.log import logger
 from metal_plugin.memory.device import Device
 
 _VERSION = 1
+# psutil shifts a process's start time when the system's clock is adjusted, and on macOS by a
+# different amount in each process that asks. Times within this many seconds count as the same.
+_CLOCK_SLACK = 60
 
 
 class Claim(NamedTuple):
@@ -52,7 +55,8 @@ def read_claims(folder: Path) -> dict[str, Claim]:
 def _is_running(claim: Claim) -> bool:
     try:
         process = psutil.Process(claim.pid)
-        return process.create_time() == claim.started and process.status() != psutil.STATUS_ZOMBIE
+        is_same = abs(process.create_time() - claim.started) <= _CLOCK_SLACK
+        return is_same and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
 

@@ -59,6 +59,16 @@ def test_a_stale_or_damaged_claim_counts_for_nothing(folder, fault):
     assert file.exists() == (fault != "ended")
 
 
+@pytest.mark.parametrize(("seconds", "is_kept"), [(2.5, True), (-2.5, True), (-3600, False)])
+def test_a_claim_outlives_a_clock_adjustment_but_not_its_process(folder, seconds, is_kept):
+    MemoryClaim("first").publish(GIB, is_allocated=True)
+    (file,) = folder.glob("*.json")
+    saved = json.loads(file.read_text())
+    saved["claim"]["started"] += seconds
+    file.write_text(json.dumps(saved))
+    assert MemoryClaim("second").beside_others(MAC).claimed == GIB * is_kept
+
+
 def test_an_unusable_folder_does_not_stop_the_start(folder):
     folder.write_text("This is a file.")
     claim = MemoryClaim("first")
