@@ -202,8 +202,17 @@ def in_process(monkeypatch):
     monkeypatch.setattr(engine_checks, "_engine", engine)
 
 
-@pytest.mark.parametrize(("idle", "status"), [(100 * GIB, "passed"), (0, "failed")])
-def test_the_wiring_check_sees_a_lapse(model, in_process, monkeypatch, idle, status):
+@pytest.mark.parametrize(
+    ("idle", "gpu", "status"),
+    [
+        (100 * GIB, "Apple M4", "passed"),
+        (0, "Apple M4", "failed"),
+        (0, "Apple Paravirtual device", "not run"),
+    ],
+)
+def test_the_wiring_check_sees_a_lapse(model, in_process, monkeypatch, idle, gpu, status):
+    info = mx.device_info() | {"device_name": gpu}
+    monkeypatch.setattr(mx, "device_info", lambda: info)
     memory, wired = psutil.virtual_memory()._asdict() | {"wired": 0}, [0]
     reading = namedtuple("Memory", memory)(**memory)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: reading._replace(wired=wired[-1]))

@@ -174,7 +174,11 @@ def check_wiring(model: str) -> Outcome:
         f"of the engine's {gib(stats['active'])}, the system has wired {gib(added['busy'])} after "
         f"a request and {gib(added['idle'])} after {_IDLE_SECONDS} idle seconds"
     )
-    return verdict(is_wired, summary, {"mlx": stats, "wired": added, "request_seconds": seconds})
+    figures = {"mlx": stats, "wired": added, "request_seconds": seconds}
+    # MLX wires nothing on a GPU without Metal 3, which that of a virtual machine may lack.
+    if not is_wired and "Paravirtual" in str(mx.device_info()["device_name"]):
+        return Outcome("not run", f"this GPU is virtual; {summary}", figures)
+    return verdict(is_wired, summary, figures)
 
 
 def _time_request(llm: LLM) -> float:
