@@ -61,9 +61,7 @@ def _rope_keys(config: Config) -> Config:
     Parameters that are nested by layer type have no older form. `apply_rope` sees to them.
     """
     rope = rope_parameters(config)
-    keys: Config = {}
-    if config.get("rope_parameters"):
-        keys = {"rope_parameters": rope, "rope_scaling": config.get("rope_scaling")}
+    keys: Config = {"rope_parameters": rope} if config.get("rope_parameters") else {}
     if is_nested(rope):
         older = {"rope_theta": FULL, "rope_local_base_freq": "sliding_attention"}
         for key, kind in older.items():

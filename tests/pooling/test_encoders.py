@@ -29,7 +29,7 @@ from tests.pooling.support import (
 
 def test_buckets_cover_every_sequence_within_their_padding():
     lengths = [1, 1, 2, 5, 9, 9, 9, 10, 40, 100]
-    runs = [lengths[bucket] for bucket in buckets(lengths, padding=4)]
+    runs = [lengths[bucket] for bucket in buckets(lengths, max_padding=4)]
     assert runs == [[1, 1, 2], [5, 9, 9, 9], [10], [40], [100]]
 
 

@@ -10,7 +10,7 @@ from vllm import SamplingParams
 from tests.support import drafts, scenarios
 from tests.support.backends import BACKENDS
 from tests.support.drafts import DRAFTS, eager, oracle
-from tests.support.engine import engine, prompt
+from tests.support.engine import engine, prompt, reference_model
 
 CASES = [
     *(("ngram", name) for name in ("llama", "gemma4", "qwen3_5")),
@@ -33,7 +33,7 @@ def speculating(checkpoint, folder, method, name, backend="portable", **more):
 
 
 def greedy(running, tokens, count):
-    running.reference = running.reference or load_model(running.folder)[0]
+    running.reference = running.reference or reference_model(running.folder)
     steps = generate_step(mx.array(tokens), running.reference, max_tokens=count)
     return tokens + [token for token, _ in steps]
 

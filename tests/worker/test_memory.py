@@ -164,7 +164,7 @@ def test_the_plan_sets_what_the_user_left_open(checkpoint):
 
 def test_a_model_that_cannot_fit_is_refused_from_its_config(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(MODELS["Kimi-K2"][0]))
-    monkeypatch.setattr(device, "read_device", lambda: device.typical_mac(64))
+    monkeypatch.setattr("metal_plugin.platform.config.read_device", lambda: device.typical_mac(64))
     with pytest.raises(ValueError, match=r"take 53\d\.\d+ GiB, and a 64 GB Mac can use 48"):
         EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
 
