@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import msgspec
 from vllm.config import ModelConfig
 from vllm.tokenizers.registry import cached_tokenizer_from_config
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
@@ -33,8 +34,8 @@ _GENERATION = ValueKinds(
 )
 _GENERATION_FILE = "generation_config.json"
 _TOKENIZER_JSON = (
-    *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "chat_template.json"),
+    *("tokenizer_config.json", "special_tokens_map.json"),
+    *("added_tokens.json", "chat_template.json"),
 )
 
 
@@ -45,14 +46,25 @@ def check_model_folder(folder: Path) -> None:
 
 
 def check_tokenizer_folder(folder: Path) -> None:
+    # These may be left unfetched beside a `tokenizer.json`, which takes their place.
+    is_older = not (folder / "tokenizer.json").exists()
     for names, check in (
         (_TOKENIZER_JSON, read_json),
+        (("tokenizer.json",), _check_large_json),
         (("chat_template.jinja",), read_text),
-        # These may be left unfetched beside a `tokenizer.json`, which takes their place.
-        (() if (folder / "tokenizer.json").exists() else ("tokenizer.model",), check_downloaded),
+        (("vocab.json",) if is_older else (), _check_large_json),
+        (("tokenizer.model",) if is_older else (), check_downloaded),
     ):
         for file in filter(is_present, map(folder.joinpath, names)):
             check(file)
+
+
+def _check_large_json(file: Path) -> None:
+    """Check the syntax alone. Building the objects of a large vocabulary takes over a second."""
+    try:
+        msgspec.json.decode(file.read_bytes(), type=dict[str, msgspec.Raw])
+    except (OSError, ValueError, msgspec.MsgspecError):
+        read_json(file)  # This names the cause and the fix.
 
 
 def check_generation_config(model_config: ModelConfig) -> None:

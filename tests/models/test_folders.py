@@ -13,6 +13,7 @@ from vllm import EngineArgs
 from metal_plugin.models.checkpoint import open_checkpoint
 from metal_plugin.models.loading import build_module
 from metal_plugin.models.weight_files import INDEX
+from metal_plugin.platform import folders
 from tests.support import agent, drafts
 from tests.support.engine import DEFAULTS, engine, prompt
 
@@ -144,6 +145,19 @@ def test_a_missing_tokenizer_is_refused(checkpoint, tmp_path, others):
         )
     with pytest.raises(ValueError, match=r"has no tokenizer\.json.*--tokenizer"):
         configure(folder, skip_tokenizer_init=False)
+
+
+def test_a_vocabulary_is_checked_without_being_built(folder, monkeypatch):
+    agent.save_tokenizer(folder, agent.TEMPLATE)
+    (folder / "vocab.json").write_bytes(LFS)  # Nothing reads this beside a tokenizer.json.
+    file, read = folder / "tokenizer.json", []
+    with monkeypatch.context() as patch:
+        patch.setattr(folders, "read_json", lambda path: read.append(path) or {})
+        folders.check_tokenizer_folder(folder)
+    assert file not in read and folder / "vocab.json" not in read
+    file.write_bytes(file.read_bytes()[:-20])
+    with pytest.raises(ValueError, match=r"tokenizer\.json is not valid JSON"):
+        folders.check_tokenizer_folder(folder)
 
 
 def test_a_tokenizer_in_its_older_files_is_accepted(checkpoint, tmp_path):
