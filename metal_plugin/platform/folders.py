@@ -1,5 +1,6 @@
 """Checks a model's small files before vLLM and transformers trip on them, or misread them."""
 
+import math
 from pathlib import Path
 
 import msgspec
@@ -33,10 +34,13 @@ _GENERATION = ValueKinds(
     booleans=r"skip_special_tokens",
 )
 _GENERATION_FILE = "generation_config.json"
-_TOKENIZER_JSON = (
-    *("tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "chat_template.json"),
+_TOKENIZER = ValueKinds(
+    integers=r"vocab_size",
+    numbers=r"model_max_length",
+    booleans=r"add_(bos_token|eos_token|prefix_space)|split_special_tokens|do_lower_case"
+    r"|clean_up_tokenization_spaces",
 )
+_TOKENIZER_JSON = ("special_tokens_map.json", "added_tokens.json", "chat_template.json")
 
 
 def check_model_folder(folder: Path) -> None:
@@ -45,10 +49,17 @@ def check_model_folder(folder: Path) -> None:
         check_values(file, read_json(file), _GENERATION)
 
 
+def check_overrides(overrides: object) -> None:
+    """Check --hf-overrides as `config.json` is checked. YAML takes a number like 1e6 for text."""
+    if isinstance(overrides, dict):
+        check_values("--hf-overrides", overrides, _CONFIG)
+
+
 def check_tokenizer_folder(folder: Path) -> None:
     # These may be left unfetched beside a `tokenizer.json`, which takes their place.
     is_older = not (folder / "tokenizer.json").exists()
     for names, check in (
+        (("tokenizer_config.json",), _check_tokenizer_config),
         (_TOKENIZER_JSON, read_json),
         (("tokenizer.json",), _check_large_json),
         (("chat_template.jinja",), read_text),
@@ -57,6 +68,12 @@ def check_tokenizer_folder(folder: Path) -> None:
     ):
         for file in filter(is_present, map(folder.joinpath, names)):
             check(file)
+
+
+def _check_tokenizer_config(file: Path) -> None:
+    # An infinite length is how some tokenizers say that they have no limit.
+    limited = {key: value for key, value in read_json(file).items() if value != math.inf}
+    check_values(file, limited, _TOKENIZER)
 
 
 def _check_large_json(file: Path) -> None:

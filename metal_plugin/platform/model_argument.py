@@ -13,7 +13,11 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.utils import is_cloud_storage, maybe_model_redirect
 
 from metal_plugin.models.user_files import check_downloaded, is_present
-from metal_plugin.platform.folders import check_model_folder, check_tokenizer_folder
+from metal_plugin.platform.folders import (
+    check_model_folder,
+    check_overrides,
+    check_tokenizer_folder,
+)
 from metal_plugin.platform.hub import Hub
 
 _HUB_URL = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^/]+/[^/?#:]+)[^:]*")
@@ -21,6 +25,7 @@ _HUB_URL = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^/]+/[^
 
 def locate_models(arguments: EngineArgs | Namespace) -> None:
     """Check what the arguments name. Ids become their cached folders if the Hub is out of reach."""
+    check_overrides(arguments.hf_overrides)
     hub, given = Hub(arguments.hf_token, arguments.download_dir), str(arguments.model)
     arguments.model = _locate(given, arguments.revision, hub)
     if arguments.model != given:

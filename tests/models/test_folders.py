@@ -135,6 +135,20 @@ def test_a_value_of_the_wrong_kind_is_named(folder, source, name, changes, messa
         configure(source, **drafts.options("draft_model", folder))
 
 
+@pytest.mark.parametrize("changes", [{"model_max_length": "256"}, {"add_bos_token": "false"}])
+def test_a_quoted_value_in_the_tokenizers_config_is_named(folder, changes):
+    edit(file := folder / "tokenizer_config.json", model_max_length=float("inf"))
+    folders.check_tokenizer_folder(folder)
+    edit(file, **changes)
+    with pytest.raises(ValueError, match=rf"{next(iter(changes))} is .*tokenizer_config.*no quo"):
+        configure(folder, skip_tokenizer_init=False)
+
+
+def test_a_quoted_value_in_an_override_is_named(source):
+    with pytest.raises(ValueError, match=r'rope_theta is "1e6" in --hf-overrides.*no quotes'):
+        configure(source, hf_overrides={"rope_theta": "1e6"})
+
+
 @pytest.mark.parametrize("others", [[], ["tokenizer_config.json"], ["vocab.json"]])
 def test_a_missing_tokenizer_is_refused(checkpoint, tmp_path, others):
     folder = shutil.copytree(checkpoint("qwen3"), tmp_path / "model")
