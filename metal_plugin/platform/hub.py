@@ -27,6 +27,8 @@ class Hub:
     def locate(self, repo_id: str, revision: str | None, is_model: bool = True) -> str:
         """Return the id if the Hub serves it, and otherwise its folder in the cache."""
         snapshots = self._snapshots(repo_id, revision)
+        if is_model and not any((folder / "config.json").exists() for folder in snapshots):
+            snapshots = []  # A download that the Hub denied still leaves the model's public README.
         is_cached = any(map(_has_weights, snapshots)) if is_model else bool(snapshots)
         seconds = _SECONDS_IF_CACHED if is_cached else constants.HF_HUB_ETAG_TIMEOUT
         try:

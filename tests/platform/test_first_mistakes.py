@@ -116,6 +116,12 @@ def test_a_model_that_is_not_cached_needs_the_network():
     assert "first start needs the network" in line
 
 
+def test_the_readme_of_a_gated_model_is_no_cached_copy(folder):
+    repo = folder.parents[1].rename(folder.parents[2] / "models--owner--gated")
+    (repo / "snapshots" / COMMIT / "config.json").rename(repo / "snapshots" / COMMIT / "README.md")
+    assert "is gated" in last_words("owner/gated")
+
+
 def test_an_id_stays_an_id_while_the_hub_answers(folder):
     assert hub.Hub(None, None).locate("owner/tiny", None) == "owner/tiny"
 
