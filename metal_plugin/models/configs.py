@@ -47,12 +47,16 @@ def as_transformers_reads(text: Config) -> PreTrainedConfig | None:
     text = {key: value for key, value in text.items() if key not in KEYS}
     if rope:  # A model with several layer types takes flat parameters only under the older key.
         text["rope_parameters" if is_nested(rope) else "rope_scaling"] = rope
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # It gave its warnings when vLLM read the config.
     try:
         # `CONFIG_MAPPING` also has vLLM's own classes, but only in some processes.
         config_class = getattr(transformers, CONFIG_MAPPING_NAMES[text["model_type"]])
         return config_class(**copy.deepcopy(text)).get_text_config()
     except Exception:  # transformers has its own exception types for bad fields.
         return None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def _rope_keys(config: Config) -> Config:

@@ -98,6 +98,15 @@ def test_a_fault_of_mlx_lm_is_corrected(tmp_path, name):
     assert error(models.our_logits(tmp_path), expected) < TOLERANCE
 
 
+def test_the_checks_do_not_repeat_transformers_warnings(caplog, monkeypatch):
+    monkeypatch.setattr(transformers.logging.get_logger(), "handlers", [caplog.handler])
+    config = config_for("qwen3", rope_scaling=YARN | {"attn_factor": 0.9})
+    check_config(config, trust_remote_code=False)
+    assert "attn_factor" not in caplog.text
+    transformers.Qwen3Config(rope_scaling=config["rope_scaling"])
+    assert "attn_factor" in caplog.text
+
+
 def test_overrides_keep_what_they_do_not_name():
     base = {"rope_theta": 5.0, "partial_rotary_factor": 0.5}
     config = {"rope_parameters": base | YARN | {"beta_fast": 8}}
