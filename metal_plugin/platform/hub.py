@@ -76,7 +76,7 @@ class Hub:
 
     def _snapshots(self, repo_id: str, revision: str | None) -> list[Path]:
         """Return the id's folders in the default cache, and under --download-dir."""
-        found = []
+        found: list[Path] = []
         for cache_dir in dict.fromkeys((None, self._download_dir)):
             with suppress(errors.LocalEntryNotFoundError):
                 folder = snapshot_download(
