@@ -159,7 +159,8 @@ def load_mlx_lm_model(served: nn.Module, checkpoint: Checkpoint, config: ModelCo
     shape or dtype.
     """
     dtype = shim_torch.mlx_dtype(config.dtype)
-    module = build_module(checkpoint, dtype, config.hf_overrides, config.trust_remote_code)
+    overrides, trusted = config.hf_overrides, config.trust_remote_code
+    module = build_module(checkpoint, dtype, overrides, trusted, None, config.max_model_len)
     loaded = dict(tree_flatten(served.parameters()))
 
     def shared(path: str, lazy: mx.array) -> mx.array:

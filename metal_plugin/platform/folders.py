@@ -5,6 +5,8 @@ from pathlib import Path
 
 import msgspec
 from vllm.config import ModelConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
 from vllm.tokenizers.registry import cached_tokenizer_from_config
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
@@ -33,6 +35,7 @@ _GENERATION = ValueKinds(
     numbers=r"temperature|top_p|min_p|(repetition|presence|frequency)_penalty",
     booleans=r"skip_special_tokens",
 )
+_SAMPLING = ("temperature", "top_p", "min_p", "top_k", "repetition_penalty")
 _GENERATION_FILE = "generation_config.json"
 _TOKENIZER = ValueKinds(
     integers=r"vocab_size",
@@ -101,6 +104,14 @@ def check_generation_config(model_config: ModelConfig) -> None:
     check_values(f"{_GENERATION_FILE} in {source}", saved or {}, _GENERATION)
     overrides = model_config.override_generation_config
     check_values("--override-generation-config", overrides, _GENERATION)
+    defaults = model_config.get_diff_sampling_param()
+    try:
+        SamplingParams(**{name: defaults[name] for name in _SAMPLING if name in defaults})
+    except (ValueError, VLLMValidationError) as error:
+        raise ValueError(
+            f"A default for sampling is out of range: {error} Correct it in {_GENERATION_FILE} in "
+            f"{source}, or with --override-generation-config."
+        ) from None
 
 
 def check_vocabulary(model_config: ModelConfig) -> None:

@@ -205,3 +205,10 @@ def test_weights_that_are_replaced_during_sleep_are_refused(folder, source, tmp_
         old.replace(folder / "model.safetensors")
         running.llm.wake_up()
         running.check([prompt(0, 9)])  # The edited config has no effect either.
+
+
+def test_a_default_that_would_fail_every_request_is_named(folder):
+    edit(folder / "generation_config.json", top_p=95)
+    with pytest.raises(ValueError, match=r"top_p must be in .*generation_config\.json"):
+        configure(folder)
+    configure(folder, override_generation_config={"top_p": 0.95})

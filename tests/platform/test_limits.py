@@ -234,6 +234,7 @@ def test_large_requests_are_refused_early(server, model):
         assert reply.status_code == 413 and cause in reply.json()["error"]["message"]
     assert "VLLM_MAX_N_SEQUENCES" in post(server, n=4000).text
     assert "1026 sequences" in post(server, n=9, prompt=[PLAIN] * 114).text
+    assert "1026 sequences" in post(server, n="9", prompt=[PLAIN] * 114).text
     assert_well(server, model)
 
 

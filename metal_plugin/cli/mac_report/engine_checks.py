@@ -25,6 +25,7 @@ from metal_plugin.bench.workloads import standard_workloads
 from metal_plugin.cli.mac_report.checks import NO_GPU, Outcome, verdict
 from metal_plugin.memory.device import gib
 from metal_plugin.models.checkpoint import fetch_checkpoint
+from metal_plugin.models.families.defaults import REPORT_MODEL
 from metal_plugin.models.loading import build_module
 from metal_plugin.models.seam import Tier
 from metal_plugin.worker.worker import MetalWorker
@@ -78,8 +79,9 @@ def check_engine(model: str) -> Outcome:
         tier = getattr(worker.model_runner.require_loaded().model, "tier", Tier.PAGED)
         outputs = _generate(llm, _PROMPT_LENS, _NUM_NEW_TOKENS, temperature=0, logprobs=5)
     comparison = _compare_with_mlx_lm(outputs, llm.llm_engine.vllm_config)
+    is_demoted = model == REPORT_MODEL and tier is not Tier.PAGED  # Only its tier is known.
     return verdict(
-        comparison.status == "passed" and worker.backend is selected_backend(),
+        comparison.status == "passed" and worker.backend is selected_backend() and not is_demoted,
         f"the {worker.backend} backend and the {tier} tier; {comparison.summary}",
         {
             "backend": worker.backend,
@@ -101,7 +103,8 @@ def _compare_with_mlx_lm(outputs: Sequence[RequestOutput], vllm_config: VllmConf
     """Run mlx-lm on each prompt and its reply, and compare the logprobs of the likeliest tokens."""
     model_config = vllm_config.model_config
     dtype = shim_torch.mlx_dtype(model_config.dtype)
-    module = build_module(fetch_checkpoint(vllm_config, model_config), dtype)
+    checkpoint = fetch_checkpoint(vllm_config, model_config)
+    module = build_module(checkpoint, dtype, max_model_len=model_config.max_model_len)
     mx.eval(module.parameters())
     errors = []
     for output in outputs:

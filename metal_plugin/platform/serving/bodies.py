@@ -8,6 +8,7 @@ from contextlib import suppress
 from http import HTTPStatus
 
 from fastapi import HTTPException
+from pydantic import TypeAdapter
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm import envs
@@ -18,6 +19,7 @@ from metal_plugin.platform.serving.beam_search import dropped_by_beam_search
 # A token id takes a few bytes of JSON, and some 60 once it is parsed. So a body may have one comma
 # for this many bytes of its limit, which by default allows two million token ids.
 _BYTES_PER_COMMA = 16
+_INTEGER = TypeAdapter(int)
 _RAISE_LIMIT = "Send less at a time, or raise the server's VLLM_HTTP_MAX_REQUEST_BODY_SIZE."
 
 
@@ -89,8 +91,10 @@ def _check_fields(fields: Config) -> None:
             HTTPStatus.BAD_REQUEST,
             f"Beam search would ignore {', '.join(dropped)}. Leave that out, or use_beam_search.",
         )
-    prompts, n = fields.get("prompt"), fields.get("n")
-    if not (isinstance(prompts, list) and isinstance(n, int) and n > 1):
+    prompts, n = fields.get("prompt"), 1
+    with suppress(ValueError):  # vLLM also takes 128.0 and "128".
+        n = _INTEGER.validate_python(fields.get("n"))
+    if not (isinstance(prompts, list) and n > 1):
         return
     num_sequences = n * sum(isinstance(prompt, str | list) for prompt in prompts)
     if num_sequences > (limit := max(envs.VLLM_MAX_COMPLETION_PROMPTS, envs.VLLM_MAX_N_SEQUENCES)):
