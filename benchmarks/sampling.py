@@ -1,4 +1,4 @@
-"""What sampling costs beside greedy decoding, at SmolLM2's depth and width and 150,000 tokens.
+"""What sampling costs beside greedy decoding, on SmolLM2 and on its shape with 150,000 tokens.
 
 Run from the repository's root: python -m benchmarks.sampling
 """
@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks.decode import DEVICE_BACKEND, compare, ours
 from tests.support import tiny
 from tests.support.engine import engine, prompt
+from tests.support.server import SMOL
 
 SHAPE = {
     "vocab_size": 150_000,
@@ -34,6 +35,10 @@ def main():
                 run = partial(ours, running, prompt(0, 8), 16, streams)
                 title = f"{streams} streams, all greedy over one sampled"
                 met.append(compare(title, run, partial(run, **SAMPLED), least, same=False))
+    with engine(SMOL, DEVICE_BACKEND, record=False) as running:
+        run = partial(ours, running, prompt(0, 32), 24)
+        sampled = partial(run, temperature=0.7, top_p=0.9, seed=0)
+        met.append(compare("SmolLM2-135M, greedy over sampled", run, sampled, 0.95, same=False))
     return 0 if all(met) else "A target was missed."
 
 

@@ -5,7 +5,6 @@ the same tokens in any batch.
 """
 
 import hashlib
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,11 +12,11 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 import numpy as np
 
-from metal_plugin.sampling.filters import DrawParams, apply_filters, column
+from metal_plugin.sampling.filters import DrawParams, apply_filters, column, top_k_ids
 
-# A smaller top-p would need too many rounds of rejection, so its row is sorted instead.
+# A smaller top-p would need too many draws to reject from, so its row is sorted instead.
 _MIN_TOP_P_WITHOUT_SORT = 0.5
-# The chance that rejection ends outside the nucleus. It is below what float32 resolves.
+# The chance that every draw is rejected. It is below what float32 resolves.
 _MISS_CHANCE = 1e-8
 
 # Maps logits, each row's parameters and each row's position to one token id for each row.
@@ -70,26 +69,32 @@ def _by_rejection(
 ) -> mx.array:
     """Draw with top-p and no sort. The result is the token that `_by_filtering` would give.
 
-    A drawn token is outside the nucleus if the tokens likelier than it already hold top_p. In
-    that case the next round draws among those likelier tokens, with the same noise. Each round
-    shrinks the remaining probability by a uniformly distributed factor, so a few rounds almost
-    always end inside the nucleus. The last round falls back to the likeliest token.
+    That is the token with the largest noisy logit in the nucleus, so it is almost always among
+    the few with the largest of all. A token is outside the nucleus if the likelier ones already
+    hold top_p, and a binary search finds the least likely of the few that is inside. If none is,
+    the result is the likeliest token.
     """
-    top_p = column([params.top_p for params in settings])
     logits = apply_filters(logits, [params._replace(top_p=1.0) for params in settings])
-    noisy_logits = logits + _noise(logits, settings, positions)
-    probs = mx.softmax(logits, axis=-1)
-    # The chance of n rejections in a row is at most rate**n / n!.
-    rate = -math.log(min(params.top_p for params in settings))
-    num_rounds = next(n for n in itertools.count(1) if rate**n / math.factorial(n) < _MISS_CHANCE)
+    weights = mx.exp(logits - logits.max(axis=-1, keepdims=True))
+    nucleus = column([params.top_p for params in settings]) * weights.sum(axis=-1, keepdims=True)
+    # The chance that n draws without replacement all miss the nucleus is at most (1 - top_p)**n.
+    num_needed = math.log(_MISS_CHANCE) / math.log(1 - min(params.top_p for params in settings))
+    num_halvings = math.ceil(num_needed).bit_length()
+    count = min(2**num_halvings - 1, logits.shape[-1])
+    token_ids = top_k_ids(logits + _noise(logits, settings, positions), count)
+    drawn_logits = mx.take_along_axis(logits, token_ids, axis=-1)
+    descending = -mx.sort(-drawn_logits, axis=-1)
 
-    token_ids = mx.argmax(noisy_logits, axis=-1, keepdims=True)
-    for rounds_left in range(num_rounds, 0, -1):
-        is_likelier = logits > mx.take_along_axis(logits, token_ids, axis=-1)
-        is_rejected = (probs * is_likelier).sum(axis=-1, keepdims=True) >= top_p
-        candidates = mx.where(is_likelier, noisy_logits, -mx.inf) if rounds_left > 1 else logits
-        token_ids = mx.where(is_rejected, mx.argmax(candidates, axis=-1, keepdims=True), token_ids)
-    return token_ids[:, 0].astype(mx.int32)
+    last_inside, least = mx.full((len(settings), 1), -1), mx.array(mx.inf)
+    for halving in reversed(range(num_halvings)):
+        middle = mx.minimum(last_inside + 2**halving, count - 1)
+        logit = mx.take_along_axis(descending, middle, axis=-1)
+        is_inside = (weights * (logits > logit)).sum(axis=-1, keepdims=True) < nucleus
+        last_inside = mx.where(is_inside, middle, last_inside)
+        least = mx.where(is_inside, logit, least)
+    first = mx.argmax(drawn_logits >= least, axis=-1, keepdims=True)
+    drawn = mx.take_along_axis(token_ids, first, axis=-1)[:, 0]
+    return mx.where(last_inside[:, 0] >= 0, drawn, _greedy(logits, (), ()))
 
 
 def _noise(logits: mx.array, settings: Sequence[DrawParams], positions: Sequence[int]) -> mx.array:
