@@ -7,12 +7,21 @@ import statistics
 import sys
 import time
 from contextlib import ExitStack
+from functools import partial
 
-import mlx.core as mx
-from mlx.utils import tree_flatten
 from mlx_lm.generate import BatchGenerator
 
-from tests.support.dry import decoding, dry_device, dry_engine, hollow_module, in_export
+from metal_plugin.kernels.tuning import UNTUNED
+from metal_plugin.layers.attention import patch_attention
+from tests.support.dry import (
+    carried_over,
+    decoding,
+    dry_device,
+    dry_engine,
+    forget_graphs,
+    hollow_module,
+    in_export,
+)
 from tests.support.engine import prompt
 from tests.support.real_shapes import MODELS
 
@@ -20,31 +29,38 @@ CONFIG = MODELS["Qwen3-4B"][0]
 ROUNDS, STEPS = 31, 8
 
 
-def seconds(device, step, caches):
+def seconds(device, step, carried_over):
     """Between steps, arrays lose the graphs behind them, as evaluation would see to."""
     times = []
     for _ in range(STEPS):
         started = time.perf_counter()
         step()
         times.append(time.perf_counter() - started)
-        for _, array in tree_flatten([device.submitted, caches()]):
-            array[...] = mx.zeros_like(array)
-    device.events.clear()
+        forget_graphs([device.events, carried_over()])
+        device.events.clear()
     return statistics.mean(times)
 
 
-def measure():
+def measure(config=CONFIG, tuning=UNTUNED, loads=((1, 1000), (64, 1000), (1, 100_000))):
+    """Return each round's times: mlx-lm's, and ours for each (streams, context) of `loads`."""
     with dry_device() as device, ExitStack() as stack:
-        generator = BatchGenerator(hollow_module(CONFIG), max_tokens=2000)
+        patch_attention()
+        generator = BatchGenerator(hollow_module(config), max_tokens=2000)
         generator.insert([prompt(0, 1000)])
         generator.next_generated()
         caches = generator._generation_batch.prompt_cache
-        sides = [(generator.next_generated, lambda: [(c.keys, c.values, c.offset) for c in caches])]
-        for streams, context in ((1, 1000), (64, 1000), (1, 100_000)):
-            running = stack.enter_context(dry_engine(CONFIG, max_model_len=110_000))
+        sides = [(generator.next_generated, lambda: [list(vars(c).values()) for c in caches])]
+        for streams, context in loads:
+            running = stack.enter_context(dry_engine(config, tuning, max_model_len=110_000))
             decoding(running, streams, context, temperature=0)
-            sides.append((running.core.step_fn, list))  # the scheduler and the worker
+            # This is the scheduler and the worker.
+            sides.append((running.core.step_fn, partial(carried_over, running)))
         return [[seconds(device, *side) for side in sides] for _ in range(ROUNDS)]
+
+
+def over_mlx_lm(config, tuning):
+    rounds = in_export(partial(measure, config, tuning, [(1, 1000)]))
+    return statistics.median(ours / theirs for theirs, ours in rounds)
 
 
 def main():

@@ -32,6 +32,17 @@ class DeferredStates(Protocol):
         """Run `call` on `spans` and return its output. It may be run again after the step."""
 
 
+class Progress:
+    """Follows a step through the model's layers. This base class does nothing about it."""
+
+    def end_layer(self, cache: object) -> None:
+        """A stand-in calls this when its layer has used the cache."""
+
+    def is_output_needed(self, cache: object) -> bool:
+        """Return whether anything depends on the output of the layer that has this stand-in."""
+        return True
+
+
 @dataclass(slots=True)
 class ForwardContext:
     """The inputs and outputs of one call of a model, other than its tokens, caches and logits."""
@@ -40,8 +51,12 @@ class ForwardContext:
     rows: range | None = None
     inputs_embeds: InputsEmbeds | None = None
     deferred_states: DeferredStates | None = None
-    # Set this when interceptors change what a module computes, which its compiled form would miss.
+    # Set this when interceptors change what a module computes. Its compiled or fused form would
+    # miss that.
     skip_compiled: bool = False
+    # If this is False, the step only fills the caches, and its hidden states must not be read.
+    needs_hidden_states: bool = True
+    progress: Progress = field(default_factory=Progress)
     # The backbone's output. If it is set before the call, the backbone is skipped.
     hidden_states: mx.array | None = None
     # The outputs of the layers that `set_aux_hidden_state_layers` chose, for a drafter.

@@ -16,6 +16,8 @@ class Span(NamedTuple):
     block_tables: Sequence[np.ndarray]  # The sequence's block ids, for each KV cache group.
     # The span's place in the scheduler's order. It may read blocks that an earlier span fills.
     schedule_order: int
+    # Unless this is 0, recurrent layers also save their state after this many of the span's rows.
+    checkpoint: int = 0
 
 
 class InputsEmbeds(NamedTuple):

@@ -31,10 +31,12 @@ class Order(IntEnum):
     MODEL = 0  # It gives a module the signature that mlx-lm's modules have.
     SHARD = 1  # It skips another pipeline stage's layer, or receives that stage's output.
     OVERRIDE = 2  # It is a replacement from the `metal_adapt_module` hook.
-    SEAM = 3  # It fits the model to a packed step.
-    SPEEDUP = 4  # It fuses or compiles, and leaves the result as it is.
-    FEATURE = 5  # It adds a feature's part, so it must see the results of fused modules.
-    WATCH = 6  # It looks at one run at load, and is then removed.
+    FUSED_STATE = 3  # It runs a recurrent module as one kernel, on the sequences of the seam.
+    SEAM = 4  # It fits the model to a packed step.
+    SPEEDUP = 5  # It joins projections or compiles, and leaves the result as it is.
+    FUSION = 6  # It computes a module's result in another way, where the pool's tuning says so.
+    FEATURE = 7  # It adds a feature's part, so it must see the results of fused modules.
+    WATCH = 8  # It looks at one run at load, and is then removed.
 
 
 class _Chain(NamedTuple):

@@ -1,6 +1,7 @@
 """Takes a language model from its checkpoint to a `Model` that is ready for steps."""
 
 import time
+from functools import cached_property
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -8,6 +9,7 @@ from vllm.config import VllmConfig
 
 import shim_torch
 from metal_plugin.arrays import weight_bytes
+from metal_plugin.backend import Backend, selected_backend
 from metal_plugin.cache.layers import AttentionLayer
 from metal_plugin.cache.profile import MemoryProfile
 from metal_plugin.cache.quantized import with_cache_dtype
@@ -20,19 +22,14 @@ from metal_plugin.models.comparison import DummyRun
 from metal_plugin.models.hf_config import checkpoint_config, saved_config
 from metal_plugin.models.interface import Model
 from metal_plugin.models.loading import build_module, check_config, read_weights
-from metal_plugin.models.probe import check_causal, probe_model
+from metal_plugin.models.probe import assume_paged, check_causal, probe_model, whole_model
 from metal_plugin.models.prompt_embeds import enable_prompt_embeds
 from metal_plugin.models.seam import DecoderModel, Tier
 from metal_plugin.models.sketch import sketch_module
-from metal_plugin.models.speedups import speed_up_if_exact
-from metal_plugin.models.tracing import Trace, trace_model
+from metal_plugin.models.speedups import fuse_layers, speed_up_if_exact
+from metal_plugin.models.tracing import Trace
 from metal_plugin.options import AUTO_TIER, TIER
 from metal_plugin.parallel.shard import Shard
-
-# These are in units of a trace's `block_token_bytes`, and are fitted to replays of real models'
-# graphs under Metal's rule for command buffers. A block's own arrays take at most the first. In a
-# small step, the command buffers in flight hold up to the second for the blocks before it.
-_LIVE_OUTPUTS, _HELD_OUTPUTS = 2, 30
 
 
 class ModelLoader:
@@ -76,7 +73,7 @@ class ModelLoader:
         self.check_output(model)
         if self.model_config.enable_prompt_embeds:
             enable_prompt_embeds(model)
-        speed_up_if_exact(model)
+        speed_up_if_exact(model, has_shaders=selected_backend() is not Backend.PORTABLE)
         shard.connect()
         model.layers = with_cache_dtype(model.layers, self.vllm_config.cache_config.cache_dtype)
         return model
@@ -90,10 +87,21 @@ class ModelLoader:
                 "Pass --hf-overrides with the right vocab_size."
             )
 
+    @cached_property
+    def sketched_model(self) -> DecoderModel:
+        """The model as `load` would return it, as far as that can be known without its weights."""
+        model = whole_model(self.sketch())
+        try:
+            assume_paged(model)
+        except Exception:  # An unmodified model can trip on a stand-in in any way.
+            model.tier = Tier.PER_SEQUENCE
+        fuse_layers(model, joined=())
+        return model
+
     def estimate_memory(self) -> MemoryProfile:
         """Return the model's needs from its sketch, for a plan that is made without weights."""
-        module = self.sketch()
-        return _traced_profile(module, trace_model(module))
+        model = self.sketched_model
+        return _traced_profile(model.module, model.trace)._replace(layers=model.layers)
 
     def measure_memory(self, model: Model) -> MemoryProfile:
         """Return the loaded model's needs: the estimate, or more if a block is seen to need it."""
@@ -108,18 +116,20 @@ class ModelLoader:
             # The model's own attention may hold two copies of every score.
             num_heads = self.model_config.model_arch_config.total_num_attention_heads or 64
             score_pair = 2 * num_heads * self.dtype.size
-        step_token = max(profile.step_token, growth)
+        # Two blocks are in flight, and they are not both at their peaks.
+        step_token = max(profile.step_token, 3 * growth // 2)
         return profile._replace(layers=model.layers, step_token=step_token, score_pair=score_pair)
 
 
 def _traced_profile(module: nn.Module, trace: Trace) -> MemoryProfile:
-    held_outputs = min(_HELD_OUTPUTS, _LIVE_OUTPUTS * len(module.layers))
+    # Two layers are in flight. In a small step there are more, and at most all those of two steps.
+    step_token = 2 * trace.block_token_bytes
     return MemoryProfile(
         trace.layers,
         weight_bytes(module),
         trace.num_logits,
-        step_token=_LIVE_OUTPUTS * trace.block_token_bytes,
-        held_token=held_outputs * trace.block_token_bytes,
+        step_token=step_token,
+        held_token=step_token * (len(module.layers) - 1),
     )
 
 

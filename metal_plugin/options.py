@@ -17,4 +17,5 @@ WORKERS_HERE = "metal_plugin_workers_here"  # The workers on this machine, over 
 REPLICAS = "metal_plugin_replicas"  # The number of replicas, if they are on several machines.
 PLAN_ONLY = "metal_plugin_plan_only"  # The config is the doctor's, and starts no engine.
 LORA_COPIES = "metal_lora_copies"  # The name of the engine's folder for its copies of adapters.
-INTERNAL = (ENGINE_ID, GIVEN, WORKERS_HERE, REPLICAS, PLAN_ONLY, LORA_COPIES)
+SHARE = "metal_plugin_share"  # The plan chooses how prefills and decodes share the steps.
+INTERNAL = (ENGINE_ID, GIVEN, WORKERS_HERE, REPLICAS, PLAN_ONLY, LORA_COPIES, SHARE)

@@ -23,7 +23,7 @@ def test_architecture(name, tmp_path, pytestconfig, record_property):
         assert len(outcomes) == 1, "the backends disagree"
         result = dict(zip(("tier", "caches"), outcomes.pop(), strict=True))
     for column, value in result.items():  # --update-models-page makes the tables from these.
-        record_property(column, value)
+        record_property(column, str(value))
     if not pytestconfig.getoption("update_models_page"):
         assert result == census.read_page().get(name), "see --update-models-page"
 

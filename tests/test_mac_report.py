@@ -21,7 +21,7 @@ from metal_plugin.cli.mac_report import attention_checks, device_checks, engine_
 from metal_plugin.cli.mac_report.checks import CHECKS, OUT_OF_REACH
 from metal_plugin.cli.mac_report.command import run_check
 from metal_plugin.cli.mac_report.privacy import Redactor
-from metal_plugin.kernels import pieces
+from metal_plugin.kernels import prefill
 from metal_plugin.memory import pressure
 from metal_plugin.memory.device import GIB
 from tests.support.backends import SHADERS, needs_emulator
@@ -180,7 +180,7 @@ def test_the_check_of_fused_attention(monkeypatch, fault):
     "backend", [Backend.PORTABLE, *(pytest.param(b, marks=pytest.mark.slow) for b in SHADERS)]
 )
 def test_each_piece_of_attention_is_timed(monkeypatch, backend):
-    monkeypatch.setattr(pieces, "MAX_MULTIPLIES", 2**22)
+    monkeypatch.setattr(prefill, "MAX_MULTIPLIES", 2**22)
     monkeypatch.setattr(attention_checks, "_MAX_PIECE_SECONDS", 0)
     outcome = attention_checks.time_pieces(backend, query_len=24, seq_len=32)
     assert outcome.status == "failed"
@@ -235,8 +235,8 @@ def test_the_capture_check_measures_what_metal_wrote(model, in_process, monkeypa
 def test_the_engine_check_fails_on_other_logits(model, monkeypatch):
     build = engine_checks.build_module
 
-    def without_a_layer(*arguments):
-        module = build(*arguments)
+    def without_a_layer(*arguments, **options):
+        module = build(*arguments, **options)
         module.model.layers.pop()
         return module
 

@@ -54,7 +54,7 @@ def fit_prefix_caching(groups: Sequence[KVCacheGroup], config: VllmConfig) -> No
     if (has_states or has_windows) and cache_config.prefix_cache_retention_interval == 0:
         scheduler_block_size = math.lcm(*(group.block_size for group in groups))
         # A recurrent state exists only at positions where a step ended. Steps might never end at
-        # a multiple of a longer interval, so states are retained at every block boundary.
+        # a multiple of a longer interval, so every state that falls on a block's end is retained.
         num_blocks = 1 if has_states else max(1, CHECKPOINT_TOKENS // scheduler_block_size)
         cache_config.prefix_cache_retention_interval = scheduler_block_size * num_blocks
         logger.info(

@@ -48,6 +48,10 @@ class StateLayer:
     cache_cls: type | None = (
         None  # The `ArraysCache` class to build: mlx-lm's (default) or mlx-vlm's.
     )
+    # Whether the state can be saved in the middle of a span, which the per-sequence tier cannot.
+    saves_checkpoints: bool = True
+    # The most tokens of a span that the layer's fused kernel takes, or 0 if it has no such kernel.
+    max_fused_len: int = 0
 
 
 Layer = AttentionLayer | StateLayer

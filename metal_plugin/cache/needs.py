@@ -50,21 +50,26 @@ def memory_needs(
     # recurrent state twice, because a state stays cached after every prefill step, and a step
     # is half that many tokens.
     checkpoint_bytes = 2 * waste * sum(state_sizes) + sum(window * size for window, size in windows)
-    unquantized_token_bytes = max(
-        (layer.layout._replace(bits=0).token_bytes for layer in attention_layers), default=0
+    # Attention copies a whole context out of the pool, or a window with the tokens of the step.
+    copied = [(a.sliding_window, a.layout._replace(bits=0).token_bytes) for a in attention_layers]
+    widest = max((size for _, size in copied), default=0)
+    gathered_token = max((size for window, size in copied if not window), default=widest)
+    window_tokens, window_token_bytes = max(
+        ((window, size) for window, size in copied if size > gathered_token), default=(0, 0)
     )
+    logit_rows = _PROMPT_LOGIT_ROWS + _LOGIT_COPIES * draft_rows
     block_bytes = sum(state_sizes) + block_size * sum(size for _, size in token_sizes)
     return Needs(
         weights=weights,
         max_context=max_context,
-        step_token=step_token,
+        step_token=step_token + 2 * window_token_bytes,
         sequence=_LOGIT_COPIES * 4 * num_logits + _STATE_COPIES * max(state_sizes, default=0),
-        gathered_token=unquantized_token_bytes,
-        scratch=(_PROMPT_LOGIT_ROWS + _LOGIT_COPIES * draft_rows) * 4 * num_logits,
+        gathered_token=gathered_token,
+        scratch=logit_rows * 4 * num_logits + 2 * window_tokens * window_token_bytes,
         full_token=round(waste * sum(size for window, size in token_sizes if not window)),
         windows=windows,
-        # A request holds two blocks of each layer while its state moves from one to the next.
-        # vLLM's null block and rounding up to whole blocks take about as much again.
+        # A request holds three blocks of each layer while its state moves on and is checkpointed.
+        # vLLM's null block and rounding up to whole blocks take no more than a fourth.
         fixed=round(4 * waste * block_bytes),
         checkpoint_token=round(checkpoint_bytes / CHECKPOINT_TOKENS),
     )

@@ -13,6 +13,7 @@ from metal_plugin.input_batch import InputBatch
 from metal_plugin.kernels.interface import Pages, States
 from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.storage import make_storage
+from metal_plugin.kernels.tuning import UNTUNED, Tuning
 
 
 class Placement(NamedTuple):
@@ -39,8 +40,9 @@ class KVPool:
         block_sizes: Sequence[int],
         layers: Sequence[Layer],
         places: Sequence[Placement],
+        tuning: Tuning = UNTUNED,
     ) -> None:
-        self.storage = make_storage(backend, num_blocks)
+        self.storage = make_storage(backend, num_blocks, tuning)
         self.block_sizes = block_sizes
         self.groups = [place.group for place in places]
         self.stores: list[Pages | States] = [
@@ -52,7 +54,12 @@ class KVPool:
 
     @classmethod
     def from_kv_cache_config(
-        cls, backend: Backend, layers: Sequence[Layer], config: KVCacheConfig, start_layer: int = 0
+        cls,
+        backend: Backend,
+        layers: Sequence[Layer],
+        config: KVCacheConfig,
+        start_layer: int = 0,
+        tuning: Tuning = UNTUNED,
     ) -> "KVPool":
         """Allocate the pool that vLLM's `KVCacheConfig` describes.
 
@@ -73,7 +80,7 @@ class KVPool:
         }
         block_sizes = [group.block_size for group in groups]
         places = [place_of[layer_name(start_layer + index)] for index in range(len(layers))]
-        return cls(backend, config.num_blocks, block_sizes, layers, places)
+        return cls(backend, config.num_blocks, block_sizes, layers, places, tuning)
 
     def last_layers(self, count: int) -> "KVPool":
         """Return a view of the pool with only its last `count` layers, which are a drafter's."""

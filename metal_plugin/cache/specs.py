@@ -84,7 +84,13 @@ def _layer_config(layer: Layer, config: VllmConfig) -> KVCacheLayerConfig:
             dtypes=tuple(map(torch_dtype, layer.layout.dtypes)),
             state_alignment=STATE_ALIGNMENT,
         )
-        return MambaManager.layer_config(spec, enable_prefix_caching=caching)
+        saves_checkpoints = caching and layer.saves_checkpoints
+        return MambaManager.layer_config(
+            spec,
+            enable_prefix_caching=caching,
+            num_prefill_checkpoint_blocks=int(saves_checkpoints),
+            prefill_checkpoint_alignment=1 if saves_checkpoints else None,
+        )
     spec = AttentionSpec(
         block_size=cache_config.block_size,
         num_kv_heads=layer.layout.num_kv_heads,

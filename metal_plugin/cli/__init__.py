@@ -18,6 +18,11 @@ def main(arguments: list[str] | None = None) -> None:
     doctor.add_argument(
         "--mac", type=_parse_gigabytes, metavar="SIZE", help="plan for a Mac of, say, 16GB"
     )
+    doctor.add_argument(
+        "--tuning",
+        choices=("redo", "skip"),
+        help="have the model's next start time its kernels again, or keep the defaults untimed",
+    )
     doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
     bench.add_arguments(
         commands.add_parser(
@@ -39,10 +44,12 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(mac_report.run(options))
     if options.mac and not options.model:
         doctor.error("--mac needs a model to plan for")
+    if options.tuning and (options.mac or not options.model):
+        doctor.error("--tuning needs a model, and is for this Mac, so it cannot go with --mac")
 
     from metal_plugin.cli.doctor import run
 
-    sys.exit(run(options.model, options.mac, options.json))
+    sys.exit(run(options.model, options.mac, options.json, options.tuning))
 
 
 def _parse_gigabytes(text: str) -> int:

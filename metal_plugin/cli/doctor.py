@@ -17,8 +17,11 @@ from metal_plugin.platform.install import check_install
 _PACKAGES = ("metal-plugin", "vllm", "mlx", "mlx-lm", "torch", "transformers")
 
 
-def run(model: str | None, mac: int | None, as_json: bool) -> int:
-    """Print the report, and return the exit code. `mac` is another Mac's memory in gigabytes."""
+def run(model: str | None, mac: int | None, as_json: bool, tuning: str | None = None) -> int:
+    """Print the report, and return the exit code.
+
+    `mac` is another Mac's memory in gigabytes. `tuning` is "redo" or "skip", for the tuner.
+    """
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL")
     report: Report = {
         "system": f"{platform.platform()}, Python {platform.python_version()}",
@@ -43,7 +46,7 @@ def run(model: str | None, mac: int | None, as_json: bool) -> int:
     if check("install", _install):
         check("shaders", _shaders)
         if model:
-            check("plan", lambda: _plan(model, mac, report))
+            check("plan", lambda: _plan(model, mac, report, tuning))
     print(json.dumps(report, indent=2) if as_json else as_text(report))
     return 0 if all(result["ok"] for result in report["checks"].values()) else 1
 
@@ -74,13 +77,15 @@ def _shaders() -> str:
     return "they match their plain-MLX twins"
 
 
-def _plan(model: str, mac: int | None, report: Report) -> str:
+def _plan(model: str, mac: int | None, report: Report, tuning_action: str | None = None) -> str:
     """Make the plan that the server would, from sketches in place of the loaded weights."""
     from vllm import EngineArgs
 
     from metal_plugin.cache.defaults import fit_block_size
     from metal_plugin.cache.specs import LAYOUT
+    from metal_plugin.cli.tuning import report_tuning
     from metal_plugin.features import enabled_features, model_loader
+    from metal_plugin.kernels.tuning import UNTUNED
     from metal_plugin.memory.claims import MemoryClaim
     from metal_plugin.memory.device import read_device, typical_mac
     from metal_plugin.memory.plan import AGENT_CONTEXT
@@ -91,16 +96,22 @@ def _plan(model: str, mac: int | None, report: Report) -> str:
     report["device"] = cast(DeviceFacts, asdict(device))
     vllm_config = EngineArgs(model, additional_config={PLAN_ONLY: True}).create_engine_config()
     features = enabled_features(vllm_config)
-    profile = model_loader(features, vllm_config).estimate_memory()
+    loader = model_loader(features, vllm_config)
+    profile = loader.estimate_memory()
     for feature in features:
         profile = feature.add_memory_needs(profile.with_modules(feature.sketch_modules()))
     if profile.layers:
         vllm_config.cache_config.kv_cache_layout = LAYOUT
         fit_block_size(profile.layers, vllm_config)
         backend = Backend.METAL if mac else selected_backend()
-        plan, _ = apply_plan(profile, backend, device, vllm_config)
+        tuning = UNTUNED if mac else report_tuning(loader, tuning_action, report)
+        plan, _ = apply_plan(profile, backend, device, vllm_config, tuning=tuning)
     else:
         plan = plan_without_cache(profile, device, vllm_config)
+    if tuning_action and "tuning" not in report:
+        report["notes"].append(
+            "--tuning has no effect, since this model and backend have no choices."
+        )
     report["plan"] = asdict(plan)
     report["notes"] += plan_warnings(plan, device)
     model_config = vllm_config.model_config

@@ -22,6 +22,13 @@ class DeviceFacts(TypedDict):
     ram: int
 
 
+class TunedChoice(TypedDict):
+    contest: str
+    choice: str
+    milliseconds: dict[str, float]
+    note: str
+
+
 class Report(TypedDict):
     """What the doctor has found. `--json` prints it as it is."""
 
@@ -31,6 +38,7 @@ class Report(TypedDict):
     checks: dict[str, CheckResult]
     device: NotRequired[DeviceFacts]
     plan: NotRequired[dict[str, int]]
+    tuning: NotRequired[list[TunedChoice]]
 
 
 def as_text(report: Report) -> str:
@@ -40,7 +48,15 @@ def as_text(report: Report) -> str:
         lines.append(f"{'ok    ' if result['ok'] else 'FAILED'}  {name}: {result['detail']}")
     if plan := report.get("plan"):
         lines += ["", *_draw_plan(plan, report["device"]["working_set"])]
+    if choices := report.get("tuning"):
+        lines += ["", "The tuner's choices:", *map(_describe_choice, choices)]
     return "\n".join(lines)
+
+
+def _describe_choice(row: TunedChoice) -> str:
+    details = [f"{name} {value:.3g} ms" for name, value in row["milliseconds"].items()]
+    details += [row["note"]] if row["note"] else []
+    return f"  {row['contest']}: {row['choice']} ({', '.join(details)})"
 
 
 def _draw_plan(plan: dict[str, int], working_set: int) -> list[str]:

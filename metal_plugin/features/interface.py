@@ -120,6 +120,8 @@ class LoadedFeature:
 
     modules: Sequence[nn.Module] = ()  # The memory plan counts their weights.
     layers: Sequence[Layer] = ()  # Their pages follow the model's in the pool.
+    # Whether the feature reads the hidden states of steps that sample nothing.
+    reads_hidden_states = False
 
     def remove_request(self, req_id: str, finished: bool) -> None:
         """Forget a request, which may be unknown. If it has not finished, it will come back."""
@@ -174,6 +176,8 @@ class Speculator(LoadedFeature, ABC):
 
 class Pooler(LoadedFeature, ABC):
     """A feature that makes a step's output from the hidden states, in place of sampling."""
+
+    reads_hidden_states = True
 
     @abstractmethod
     def make_output(

@@ -12,17 +12,15 @@ from metal_plugin.kernels.interface import AttentionParams, PageFormat
 from metal_plugin.kernels.jobs import (
     MAX_DECODE_TOKENS,
     Jobs,
-    count_decodes,
+    count_spans,
     decode_jobs,
     prefill_jobs,
+    tail_jobs,
 )
 from metal_plugin.kernels.metadata import AttentionMetadata
-from metal_plugin.kernels.shaders import Launch, Template, page_template
+from metal_plugin.kernels.shaders import THREADGROUP_BYTES, Launch, Template, page_template
 
 MAX_HEAD_SIZE = 1024
-# A kernel takes at most this much threadgroup memory. Metal allows twice as much, but its shader
-# validation can double what a kernel takes.
-_THREADGROUP_BYTES = 16 * 1024
 
 
 class AttentionLaunch(NamedTuple):
@@ -60,28 +58,37 @@ def can_fuse_write(layout: PageFormat, attn_params: AttentionParams) -> bool:
     )
 
 
+def mlx_takes(attn_params: AttentionParams) -> bool:
+    """Return whether MLX's attention can take a prefill of this kind, fused or not."""
+    return not (attn_params.soft_cap or attn_params.latent)
+
+
 def attention_launches(
     attn_metadata: AttentionMetadata,
     layout: PageFormat,
     page_words: int,
     attn_params: AttentionParams,
     fuses_write: bool,
+    max_paged_len: int,
 ) -> list[AttentionLaunch | int]:
     """Return the launches that compute a step's attention, in the order of the step's tokens.
 
-    All decodes share one launch. If MLX has a fused kernel for the prefills, each of them appears
-    as its span index, for the caller to gather and pass to MLX. Otherwise they share one launch.
+    All decodes share one launch, and so do all tails of up to `max_paged_len` tokens. If MLX can
+    take the longer prefills, each of them appears as its span index, for the caller to gather and
+    pass to MLX. Otherwise they share a third launch.
     """
     variant = _variant(layout, attn_metadata.block_size, attn_params)
     num_heads, num_kv_heads = attn_params.num_heads, layout.num_kv_heads
     query_size = layout.head_size + attn_params.latent * layout.head_size_v
     output_size = layout.head_size if attn_params.latent else layout.head_size_v
 
-    def launch_for(jobs: Jobs) -> AttentionLaunch:
+    def launch_for(jobs: Jobs, is_prefill: bool = False) -> AttentionLaunch:
         # A query row is one token in one of the query heads that share a KV head.
         num_rows = jobs.max_tokens * num_heads // num_kv_heads
+        # A tail has the tiling of the longest decode, so that it needs no kernel of its own.
+        tiled_rows = min(num_rows, MAX_DECODE_TOKENS * num_heads // num_kv_heads)
         num_fragments, num_splits = _tiling(
-            max(query_size, output_size), num_rows if jobs.max_tokens <= MAX_DECODE_TOKENS else 16
+            max(query_size, output_size), 16 if is_prefill else tiled_rows
         )
         output_dtype = layout.dtype if jobs.merge_table is None else mx.float32
         template: Template = [
@@ -103,21 +110,24 @@ def attention_launches(
         return AttentionLaunch(attend, inputs, variant.placeholder, merge, jobs.merge_table)
 
     launches: list[AttentionLaunch | int] = []
-    if num_decodes := attn_metadata.cached(count_decodes):
+    if num_decodes := attn_metadata.cached(count_spans, MAX_DECODE_TOKENS):
         jobs = decode_jobs(attn_metadata, attn_params.sliding_window, num_kv_heads)
         launches.append(launch_for(jobs))
-    if prefill_spans := range(num_decodes, len(attn_metadata.block_tables)):
-        if mlx_has_fused_prefill(layout, attn_params):
+    if (num_paged := attn_metadata.cached(count_spans, max_paged_len)) > num_decodes:
+        tails = slice(num_decodes, num_paged)
+        launches.append(launch_for(tail_jobs(attn_metadata, attn_params.sliding_window, tails)))
+    if prefill_spans := range(num_paged, len(attn_metadata.block_tables)):
+        if mlx_takes(attn_params):
             launches += prefill_spans
         else:
-            launches.append(launch_for(prefill_jobs(attn_metadata)))
+            launches.append(launch_for(prefill_jobs(attn_metadata, num_paged), is_prefill=True))
     return launches
 
 
 def merge_launch(dtype: mx.Dtype, num_tokens: int, num_heads: int, head_size: int) -> Launch:
     """Return the launch of merge.metal whose output is [num_tokens, num_heads, 1, head_size]."""
     # Each SIMD group keeps a float32 sum of `head_size` elements in threadgroup memory.
-    num_splits = min(8, _THREADGROUP_BYTES // (4 * head_size))
+    num_splits = min(8, THREADGROUP_BYTES // (4 * head_size))
     template: Template = [
         ("T", dtype),
         ("HEADS", num_heads),
@@ -140,17 +150,6 @@ def decode_query_lens(layout: PageFormat, attn_params: AttentionParams) -> list[
     for query_len in (*range(2, MAX_DECODE_TOKENS + 1), 1):
         query_lens.setdefault(_tiling(head_size, query_len * queries_per_kv), query_len)
     return sorted(query_lens.values())
-
-
-def mlx_has_fused_prefill(layout: PageFormat, attn_params: AttentionParams) -> bool:
-    """Return whether MLX has a fused Metal kernel for the prefill of this kind of attention."""
-    head_size = layout.head_size
-    if attn_params.soft_cap or attn_params.latent or head_size != layout.head_size_v:
-        return False
-    # In float32, MLX's tiles for the largest heads would not fit in threadgroup memory.
-    return head_size in (64, 72, 80, 96, 128) or (
-        head_size in (192, 256) and layout.dtype.size == 2
-    )
 
 
 @functools.cache

@@ -1,5 +1,6 @@
-// This header is compiled in front of every kernel. The other .metal files are function bodies,
-// for which MLX generates a signature from the input and output names in shaders.py.
+// This header is compiled in front of the kernels of the cache. But for matvec.metal, the other
+// .metal files are function bodies, for which MLX generates a signature from the input and output
+// names in shaders.py.
 //
 // A slab is an array of pages, one for each block id, PAGE_WORDS 32-bit words apart. An attention
 // page is [KV_HEADS][BLOCK] cache rows of ROW_BYTES each, where BLOCK is the block size. A row is a

@@ -7,11 +7,15 @@ A page is what one layer stores under one of vLLM's block ids: the keys and valu
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import mlx.core as mx
 
 from metal_plugin.kernels.metadata import AttentionMetadata, StateIndices
+from metal_plugin.kernels.tuning import Tuning
+
+if TYPE_CHECKING:
+    from metal_plugin.kernels.moe import Moe
 
 STATE_ALIGNMENT = 16  # Each array in a recurrent page starts at a multiple of this many bytes.
 
@@ -63,6 +67,13 @@ class DeltaRule(NamedTuple):
     dtypes: tuple[mx.Dtype, ...]  # The dtypes of the queries, keys, values, gates and betas.
 
 
+class DeltaWeights(NamedTuple):
+    """A gated delta layer's small weights, in float32, as delta_layer.metal describes them."""
+
+    taps: mx.array
+    constants: mx.array
+
+
 @dataclass(frozen=True)
 class StateFormat:
     """The arrays that a recurrent layer stores for each sequence, without the batch axis."""
@@ -111,6 +122,7 @@ class Pages(Protocol):
     """
 
     layout: PageFormat
+    tuning: Tuning
     # Whether `attend` materializes the whole score matrix when MLX has no fused kernel for the
     # layer. The plain-MLX twin does, and the shaders never do.
     holds_scores: bool
@@ -150,6 +162,8 @@ class States(Protocol):
     are passed in and out as [num_seqs, *shape].
     """
 
+    tuning: Tuning
+
     def read(self, state_indices: StateIndices, array: int) -> mx.array:
         """Return one array of the states in the blocks `state_indices.src`."""
 
@@ -163,6 +177,15 @@ class States(Protocol):
         `gated_delta_ops`. The result is [num_seqs, query_len, num_heads, value_size].
         """
 
+    def delta_layer(
+        self, state_indices: StateIndices, projected: mx.array, weights: DeltaWeights
+    ) -> mx.array:
+        """Run all of a gated delta layer between its projections, and store the updated state.
+
+        `projected` is [num_seqs, query_len, width], as delta_layer.metal describes it. The result
+        is [num_seqs, query_len, num_heads * value_size].
+        """
+
 
 class Storage(Protocol):
     """The owner of the memory behind the pages of all layers.
@@ -170,6 +193,9 @@ class Storage(Protocol):
     A slab holds one page of `page_bytes` for every block id. Layers that pass the same `slab`
     number may share that memory, so they must never use the same block id at the same time.
     """
+
+    tuning: Tuning
+    moe: "Moe"  # This backend's kernels for mixtures of experts, which cache nothing.
 
     def pages(self, slab: int, page_bytes: int, layout: PageFormat, block_size: int) -> Pages:
         """Create the KV cache of one attention layer."""
@@ -184,4 +210,10 @@ class Storage(Protocol):
         """Start evaluating `results` and all the cache writes so far, without waiting for them.
 
         Return an array that the caller evaluates when it wants to wait for the step.
+        """
+
+    def submit_early(self, wait: bool) -> None:
+        """In mid-step, start evaluating all that leads up to the latest use of the cache.
+
+        With `wait`, then wait for the submission before this one. Without, this may do nothing.
         """

@@ -2,7 +2,8 @@
 
 A job is a few consecutive query tokens of one sequence against one range of its keys. A decode
 has too few tokens to fill the GPU, so its keys are split into partitions with one job each, and
-merge.metal combines their outputs. A prefill is split by tokens instead, and needs no merge.
+merge.metal combines their outputs. So has a tail, which is a short prefill. A longer prefill is
+split by tokens instead, and needs no merge.
 """
 
 import functools
@@ -19,6 +20,11 @@ MAX_DECODE_TOKENS = 8
 # The number of keys in a partition of a decode. Partitions start at fixed positions, so that a
 # token's result does not depend on what else is in the batch.
 PARTITION = 256
+# A longer span of up to this many tokens is a tail. What follows a hybrid model's last checkpoint
+# in a prompt is never longer.
+MAX_TAIL_TOKENS = 64
+# A tail's partitions are longer, so that their outputs take no more memory than a decode's can.
+_TAIL_PARTITION = PARTITION * MAX_TAIL_TOKENS // MAX_DECODE_TOKENS
 # The number of query tokens in a job of a prefill.
 PREFILL_TOKENS = 16
 
@@ -66,9 +72,9 @@ class _DecodeJobs(NamedTuple):
     merge_table: mx.array | None
 
 
-def count_decodes(attn_metadata: AttentionMetadata) -> int:
-    """Return the number of decode spans. Spans are sorted by length, so these come first."""
-    return sum(span.query_len <= MAX_DECODE_TOKENS for span in attn_metadata.batch.spans)
+def count_spans(attn_metadata: AttentionMetadata, max_len: int) -> int:
+    """Return how many spans have up to `max_len` tokens. Spans are sorted, so these come first."""
+    return sum(span.query_len <= max_len for span in attn_metadata.batch.spans)
 
 
 def keys_per_partition(num_kv_heads: int) -> int:
@@ -79,23 +85,35 @@ def keys_per_partition(num_kv_heads: int) -> int:
 
 def decode_jobs(attn_metadata: AttentionMetadata, sliding_window: int, num_kv_heads: int) -> Jobs:
     """Return one job for each partition of the keys that each decode span can see."""
-    partition_size = keys_per_partition(num_kv_heads)
+    spans = slice(0, attn_metadata.cached(count_spans, MAX_DECODE_TOKENS))
+    return _partition_jobs(attn_metadata, spans, sliding_window, keys_per_partition(num_kv_heads))
+
+
+def tail_jobs(attn_metadata: AttentionMetadata, sliding_window: int, spans: slice) -> Jobs:
+    """Return one job for each partition of the keys that each of these tails can see."""
+    return _partition_jobs(attn_metadata, spans, sliding_window, _TAIL_PARTITION)
+
+
+def _partition_jobs(
+    attn_metadata: AttentionMetadata, spans: slice, sliding_window: int, partition_size: int
+) -> Jobs:
     # These are plain tuples because they are built and hashed for every request in every step.
     extents = tuple(
         (
             len(block_table),
-            query_len,
+            span.query_len,
             max(span.num_computed_tokens - sliding_window + 1, 0) // partition_size
             if sliding_window
             else 0,
-            (span.num_computed_tokens + query_len - 1) // partition_size,
+            (span.num_computed_tokens + span.query_len - 1) // partition_size,
         )
         for span, block_table in zip(
-            attn_metadata.batch.spans, attn_metadata.block_tables, strict=True
+            attn_metadata.batch.spans[spans], attn_metadata.block_tables[spans], strict=True
         )
-        if (query_len := span.query_len) <= MAX_DECODE_TOKENS
     )
-    cached = _partitioned(extents, partition_size)
+    first_token = attn_metadata.batch.query_start_loc.item(spans.start)
+    table_start = sum(map(len, attn_metadata.block_tables[: spans.start]))
+    cached = _partitioned(extents, partition_size, first_token, table_start)
     table = cached.table.copy()  # All the engines of a process share the cached table.
     table[_POSITION_COLUMN::_NUM_COLUMNS] = attn_metadata.batch.positions_np[cached.first_tokens]
     return Jobs(
@@ -110,12 +128,16 @@ def decode_jobs(attn_metadata: AttentionMetadata, sliding_window: int, num_kv_he
 
 @functools.lru_cache(maxsize=8)
 def _partitioned(
-    extents: tuple[tuple[int, int, int, int], ...], partition_size: int
+    extents: tuple[tuple[int, int, int, int], ...],
+    partition_size: int,
+    first_token: int,
+    table_start: int,
 ) -> _DecodeJobs:
-    """Lay out the jobs of a step's decodes, leaving out the positions of their tokens.
+    """Lay out the jobs of a step's decodes or tails, leaving out the positions of their tokens.
 
-    `extents` has, for each decode span, the length of its block table, its query length, and the
-    first and last partition that it sees. These rarely change between steps, hence the cache.
+    `extents` has, for each span, the length of its block table, its query length, and the first
+    and last partition that it sees. These rarely change between steps, hence the cache. The last
+    two arguments are the first span's places among the step's tokens and in its block tables.
     """
     block_table_lens, query_lens, first_partitions, last_partitions = np.array(extents).T
     query_start_loc = cumulative(query_lens)
@@ -123,12 +145,12 @@ def _partitioned(
     job_spans = np.arange(len(extents)).repeat(num_partitions)
     job_partitions = ranges(first_partitions, num_partitions)
     output_start_loc = cumulative(query_lens[job_spans])
-    first_tokens = query_start_loc[job_spans]
+    first_tokens = first_token + query_start_loc[job_spans]
     columns = _JobColumns(
         first_token=first_tokens,
         num_tokens=query_lens[job_spans],
         first_position=0 * first_tokens,
-        block_table_start=cumulative(block_table_lens)[job_spans],
+        block_table_start=table_start + cumulative(block_table_lens)[job_spans],
         key_start=job_partitions * partition_size,
         key_stop=(job_partitions + 1) * partition_size,
         first_output=output_start_loc[:-1],
@@ -152,10 +174,9 @@ def _partitioned(
     )
 
 
-def prefill_jobs(attn_metadata: AttentionMetadata) -> Jobs:
-    """Return the jobs of all the prefill spans. Each job covers every key that its tokens see."""
-    num_decodes = attn_metadata.cached(count_decodes)
-    query_start_loc = attn_metadata.batch.query_start_loc[num_decodes:]
+def prefill_jobs(attn_metadata: AttentionMetadata, first_span: int) -> Jobs:
+    """Return the jobs of the spans from `first_span` on. Each covers every key that it can see."""
+    query_start_loc = attn_metadata.batch.query_start_loc[first_span:]
     jobs_per_span = -(-np.diff(query_start_loc) // PREFILL_TOKENS)
     job_spans = np.repeat(np.arange(len(jobs_per_span)), jobs_per_span)
     offsets_in_span = ranges(0 * jobs_per_span, jobs_per_span) * PREFILL_TOKENS
@@ -166,7 +187,7 @@ def prefill_jobs(attn_metadata: AttentionMetadata) -> Jobs:
         first_token=first_tokens,
         num_tokens=job_lens,
         first_position=positions,
-        block_table_start=attn_metadata.block_table_starts[num_decodes + job_spans],
+        block_table_start=attn_metadata.block_table_starts[first_span + job_spans],
         key_start=np.zeros_like(first_tokens),
         key_stop=positions + job_lens,
         first_output=first_tokens - query_start_loc[0],

@@ -1,6 +1,6 @@
 """Maps the tokens and recurrent states of one step to the blocks that hold them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import mlx.core as mx
 import numpy as np
 
-from metal_plugin.input_batch import InputBatch
+from metal_plugin.input_batch import InputBatch, Span
 
 T = TypeVar("T")
 
@@ -60,12 +60,23 @@ class AttentionMetadata:
         block_ids = self.flat_block_tables_np[self.block_table_starts[spans] + block_indices]
         return (block_ids * self.block_size + offsets).astype(np.int32)
 
+    def of_first_spans(self, count: int) -> "AttentionMetadata":
+        """Return the metadata of a step that has only the first `count` of this one's spans."""
+        spans = zip(self.batch.spans[:count], self.block_tables, strict=False)
+        return of_spans([s._replace(block_tables=[table]) for s, table in spans], self.block_size)
+
     def cached(self, build: Callable[..., T], *arguments: Hashable) -> T:
         """Return `build(self, *arguments)`, computed only for the first layer that asks for it."""
         key = (build, *arguments)
         if key not in self._cache:
             self._cache[key] = build(self, *arguments)
         return self._cache[key]
+
+
+def of_spans(spans: Sequence[Span], block_size: int) -> AttentionMetadata:
+    """Return the metadata of a step with these spans, each of which has one block table."""
+    token_ids = mx.zeros(sum(span.query_len for span in spans), mx.int32)
+    return AttentionMetadata(InputBatch.pack(spans, token_ids, [0] * len(spans)), 0, block_size)
 
 
 class StateIndices:

@@ -1,11 +1,15 @@
 """The KV cache of an attention layer on the shader backends."""
 
+import math
+
 import mlx.core as mx
 
 from metal_plugin.kernels.attention import AttentionLaunch, attention_launches, can_fuse_write
 from metal_plugin.kernels.interface import AttentionParams, NewKV, PageFormat
 from metal_plugin.kernels.metadata import AttentionMetadata, shader_ints
+from metal_plugin.kernels.prefill import attend_contiguous
 from metal_plugin.kernels.shaders import Launch, Launcher, Slab, page_template
+from metal_plugin.kernels.tuning import UNTUNED, Tuning
 
 
 class ShaderPages:
@@ -13,8 +17,15 @@ class ShaderPages:
 
     holds_scores = False
 
-    def __init__(self, launcher: Launcher, slab: Slab, layout: PageFormat, block_size: int) -> None:
-        self._launcher, self.slab, self.layout = launcher, slab, layout
+    def __init__(
+        self,
+        launcher: Launcher,
+        slab: Slab,
+        layout: PageFormat,
+        block_size: int,
+        tuning: Tuning = UNTUNED,
+    ) -> None:
+        self._launcher, self.slab, self.layout, self.tuning = launcher, slab, layout, tuning
         self._kv_size = layout.head_size + layout.head_size_v
         self._template = page_template(layout, block_size)
 
@@ -46,8 +57,11 @@ class ShaderPages:
             ((1, layout.num_kv_heads, num_keys, max(size, 1)), layout.dtype)
             for size in (layout.head_size, layout.head_size_v)
         ]
-        grid = (self._kv_size, num_keys, layout.num_kv_heads)
-        launch = Launch("gather", self.slab.page_words, self._template, grid, outputs)
+        width = math.gcd(16 // layout.dtype.size, layout.head_size, layout.head_size_v)
+        template = [*self._template, ("WIDTH", width)]
+        grid = (self._kv_size // width, num_keys, layout.num_kv_heads)
+        threadgroup = (min(grid[0], 256), min(num_keys, max(1, 256 // grid[0])), 1)
+        launch = Launch("gather", self.slab.page_words, template, grid, outputs, threadgroup)
         key_range = mx.array([int(attn_metadata.block_table_starts[span]), start, num_keys])
         keys, values = self._launcher.on_slab(
             self.slab, launch, attn_metadata.flat_block_tables, key_range
@@ -70,7 +84,9 @@ class ShaderPages:
             self.write(*new_kv, attn_metadata, None)
             new_kv = None
         launches = attn_metadata.cached(
-            attention_launches, self.layout, self.slab.page_words, attn_params, bool(new_kv)
+            attention_launches,
+            *(self.layout, self.slab.page_words, attn_params),
+            *(bool(new_kv), self.tuning.max_paged_len),
         )
         outputs = [
             self._attend_in_pages(launch, queries, sinks, new_kv)
@@ -116,25 +132,17 @@ class ShaderPages:
         attn_params: AttentionParams,
         sinks: mx.array | None,
     ) -> mx.array:
-        """Copy one prefill's context out of its pages, and run MLX's fused attention on it.
+        """Copy one prefill's context out of its pages, and run MLX's attention on it.
 
-        That kernel is preferred to attend.metal because it has Apple's tuning for each chip.
+        MLX's kernels are preferred to attend.metal because they have Apple's tuning for each chip.
         """
         span = attn_metadata.batch.spans[span_index]
         position, query_len = span.num_computed_tokens, span.query_len
         query_start = int(attn_metadata.batch.query_start_loc[span_index])
-        output = mx.fast.scaled_dot_product_attention(
-            queries[query_start : query_start + query_len].swapaxes(0, 2),
-            *self.gather(
-                attn_metadata, span_index, attn_params.first_visible(position), position + query_len
-            ),
-            scale=attn_params.scale,
-            mask="causal",
-            window_size=attn_params.sliding_window or -1,
-            sinks=sinks,
-            # For heads over 128, MLX would otherwise choose a path that materializes all scores.
-            force_fused=self.layout.head_size > 128 and mx.default_device() == mx.gpu,
-        )
+        first_key = attn_params.first_visible(position)
+        keys, values = self.gather(attn_metadata, span_index, first_key, position + query_len)
+        queries = queries[query_start : query_start + query_len].swapaxes(0, 2)
+        output = attend_contiguous(queries, keys, values, attn_params, sinks, self.tuning)
         return output.swapaxes(0, 2)
 
 

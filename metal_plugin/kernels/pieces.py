@@ -4,6 +4,9 @@ The work of attention grows with the number of (query, key) pairs. macOS kills a
 command buffer runs too long, and where MLX has no fused kernel it holds a score for every pair.
 Attention that is not paged also copies each context out of the pool, and many requests can share
 one long prefix. So a piece has bounded pairs and copies, and at most two pieces are in flight.
+
+A span whose context the shaders gather is left whole here, so that it is gathered only once.
+`attend_contiguous` cuts it after that.
 """
 
 from collections.abc import Iterable
@@ -11,17 +14,13 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from metal_plugin.input_batch import InputBatch, Span
-from metal_plugin.kernels.attention import mlx_has_fused_prefill
+from metal_plugin.input_batch import Span
+from metal_plugin.kernels import prefill
+from metal_plugin.kernels.attention import mlx_takes
 from metal_plugin.kernels.interface import AttentionParams, NewKV, PageFormat, Pages
-from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS
-from metal_plugin.kernels.metadata import AttentionMetadata
+from metal_plugin.kernels.metadata import AttentionMetadata, of_spans
 from metal_plugin.memory.plan import MIN_GATHER_BYTES
 
-# The most multiplications in a piece, which take about 0.25 seconds on the slowest Apple GPU.
-MAX_MULTIPLIES = 2**38
-# The most scores in a piece, over all heads, wherever MLX materializes them.
-MAX_SCORES = 2**24
 # Each of the two pieces in flight holds its scores, masked scores and probabilities in float32.
 _SCORE_COPIES = 6
 
@@ -45,7 +44,9 @@ def attend_in_pieces(
 
     A step that fits in one piece stays lazy. Otherwise this waits for all pieces but the last.
     """
-    pieces = attn_metadata.cached(_split_step, pages.layout, attn_params, pages.holds_scores)
+    pieces = attn_metadata.cached(
+        _split_step, pages.layout, attn_params, pages.holds_scores, pages.tuning.max_paged_len
+    )
     if not pieces:
         return pages.attend(queries, attn_metadata, attn_params, sinks, new_kv)
     if new_kv:
@@ -66,17 +67,18 @@ def score_bytes(attn_variants: Iterable[AttentionParams], context: int) -> int:
     `context` is the length in tokens of the longest sequence.
     """
     num_heads = max((attn_params.num_heads for attn_params in attn_variants), default=0)
-    return 4 * _SCORE_COPIES * min(MAX_SCORES, num_heads * context * context)
+    return 4 * _SCORE_COPIES * min(prefill.MAX_SCORES, num_heads * context * context)
 
 
 def _max_pairs(layout: PageFormat, attn_params: AttentionParams, holds_scores: bool) -> int:
     """Return the largest number of (query token, key token) pairs that one piece may have."""
     multiplies_per_score = (2 if attn_params.latent else 1) * layout.head_size + layout.head_size_v
-    max_scores = MAX_MULTIPLIES // multiplies_per_score
+    max_scores = prefill.MAX_MULTIPLIES // multiplies_per_score
     # The twin calls MLX's attention, which by itself fuses only some heads, and none over 128.
-    mlx_fuses = mlx_has_fused_prefill(layout, attn_params) and layout.head_size <= 128
+    mlx_fuses = prefill.mlx_has_fused_prefill(layout, attn_params) and layout.head_size <= 128
     is_fused = mx.default_device() == mx.gpu and (mlx_fuses or not holds_scores)
-    return (max_scores if is_fused else min(max_scores, MAX_SCORES)) // attn_params.num_heads
+    max_scores = max_scores if is_fused else min(max_scores, prefill.MAX_SCORES)
+    return max_scores // attn_params.num_heads
 
 
 def _num_keys(span: Span, sliding_window: int) -> int:
@@ -90,6 +92,7 @@ def _split_step(
     layout: PageFormat,
     attn_params: AttentionParams,
     holds_scores: bool,
+    max_paged_len: int,
 ) -> list[_Piece]:
     """Return the pieces of a step in order, or an empty list if the whole step fits in one.
 
@@ -104,16 +107,17 @@ def _split_step(
         num_keys = sum(span.num_computed_tokens + 1 for span in batch.spans)
         if num_keys <= max_pairs and decode_copies * num_keys <= max_gathered:
             return []
-    prefill_copies = holds_scores or mlx_has_fused_prefill(layout, attn_params)
     max_gathered = max(max_gathered, *(_num_keys(span, sliding_window) for span in batch.spans))
     piece_spans: list[list[Span]] = [[]]
     pairs_left, gathered_left = max_pairs, max_gathered
     for span, block_table in zip(batch.spans, attn_metadata.block_tables, strict=True):
         position, seq_len = span.num_computed_tokens, span.num_computed_tokens + span.query_len
         num_keys = _num_keys(span, sliding_window)
+        is_gathered = not holds_scores and mlx_takes(attn_params) and span.query_len > max_paged_len
+        max_len = span.query_len if is_gathered else max(1, max_pairs // num_keys)
         while position < seq_len:
-            query_len = min(seq_len - position, max(1, max_pairs // num_keys))
-            copies = decode_copies if query_len <= MAX_DECODE_TOKENS else prefill_copies
+            query_len = min(seq_len - position, max_len)
+            copies = decode_copies if query_len == 1 else holds_scores or is_gathered
             pairs, gathered = num_keys * query_len, num_keys * copies
             # A batch's spans must be sorted by length, so a short remainder starts a new piece.
             if (latest := piece_spans[-1]) and (
@@ -128,9 +132,6 @@ def _split_step(
         return []
     pieces, query_start = [], 0
     for spans in piece_spans:
-        num_tokens = sum(span.query_len for span in spans)
-        piece_batch = InputBatch.pack(spans, mx.zeros(num_tokens, mx.int32), [0] * len(spans))
-        piece_metadata = AttentionMetadata(piece_batch, 0, attn_metadata.block_size)
-        pieces.append(_Piece(query_start, piece_metadata))
-        query_start += num_tokens
+        pieces.append(_Piece(query_start, of_spans(spans, attn_metadata.block_size)))
+        query_start += sum(span.query_len for span in spans)
     return pieces

@@ -17,7 +17,9 @@ import numpy as np
 from metal_plugin.kernels.encoding import decode, encode
 from metal_plugin.kernels.interface import AttentionParams, NewKV, PageFormat, StateFormat
 from metal_plugin.kernels.metadata import AttentionMetadata
+from metal_plugin.kernels.moe import Moe
 from metal_plugin.kernels.portable_states import PortableStates, StatesByBlock
+from metal_plugin.kernels.tuning import Tuning
 
 
 class PortablePages:
@@ -27,12 +29,17 @@ class PortablePages:
     spells_out_attention = False  # If set, attention uses none of MLX's fused kernels.
 
     def __init__(
-        self, num_blocks: int, layout: PageFormat, block_size: int, last_reads: list[mx.array]
+        self,
+        num_blocks: int,
+        layout: PageFormat,
+        block_size: int,
+        last_reads: list[mx.array],
+        tuning: Tuning,
     ) -> None:
         # All layers share this list, which holds what the latest layer to attend has read. Those
         # reads depend on the earlier layers, so once they are evaluated, all reads have finished.
         self._last_reads = last_reads
-        self.layout, self._block_size = layout, block_size
+        self.layout, self._block_size, self.tuning = layout, block_size, tuning
         self._num_kv_heads = layout.num_kv_heads
         # The key cache and the value cache are each [num_slots * num_kv_heads, row size]. With a
         # row per slot and head, a single gather yields the axes in whatever order is wanted.
@@ -229,8 +236,8 @@ class PortableStorage:
     name the same slab do share their table of states.
     """
 
-    def __init__(self, num_blocks: int) -> None:
-        self._num_blocks = num_blocks
+    def __init__(self, num_blocks: int, tuning: Tuning) -> None:
+        self._num_blocks, self.tuning, self.moe = num_blocks, tuning, Moe()
         self._pages: list[PortablePages] = []
         self._states: dict[tuple[int, int], StatesByBlock] = {}  # The key is (slab, array index).
         # The layers fill these two lists during a step, and `submit` empties them.
@@ -242,12 +249,14 @@ class PortableStorage:
     def pages(
         self, slab: int, page_bytes: int, layout: PageFormat, block_size: int
     ) -> PortablePages:
-        self._pages.append(PortablePages(self._num_blocks, layout, block_size, self._last_reads))
+        self._pages.append(
+            PortablePages(self._num_blocks, layout, block_size, self._last_reads, self.tuning)
+        )
         return self._pages[-1]
 
     def states(self, slab: int, page_bytes: int, layout: StateFormat) -> PortableStates:
         stored = [self._states.setdefault((slab, i), {}) for i in range(len(layout.shapes))]
-        return PortableStates(stored, self._unsubmitted_states, layout)
+        return PortableStates(stored, self._unsubmitted_states, layout, self.tuning)
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
         src_blocks, dst_blocks = np.array(pairs, np.int32).T
@@ -275,3 +284,8 @@ class PortableStorage:
         self._last_reads.clear()
         self._unsubmitted_states.clear()
         return mx.array(0)  # The caller need not wait, because the next `submit` does.
+
+    def submit_early(self, wait: bool) -> None:
+        # Every submission here waits for the previous one, which a small step should be spared.
+        if wait:
+            self.submit()

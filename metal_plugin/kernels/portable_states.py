@@ -6,8 +6,10 @@ from typing import NamedTuple
 import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_ops
 
-from metal_plugin.kernels.interface import StateFormat
+from metal_plugin.kernels.delta_layer import delta_layer_twin
+from metal_plugin.kernels.interface import DeltaWeights, StateFormat
 from metal_plugin.kernels.metadata import StateIndices
+from metal_plugin.kernels.tuning import Tuning
 
 
 class StateRef(NamedTuple):
@@ -39,9 +41,14 @@ class PortableStates:
     """
 
     def __init__(
-        self, stored: list[StatesByBlock], unsubmitted: list[mx.array], layout: StateFormat
+        self,
+        stored: list[StatesByBlock],
+        unsubmitted: list[mx.array],
+        layout: StateFormat,
+        tuning: Tuning,
     ) -> None:
         self._stored, self._unsubmitted, self._rule = stored, unsubmitted, layout.delta
+        self._layout, self.tuning = layout, tuning
         self._zeros = [
             StateRef(mx.zeros((1, *shape), dtype), 0)
             for shape, dtype in zip(layout.shapes, layout.dtypes, strict=True)
@@ -84,3 +91,8 @@ class PortableStates:
         outputs, state = gated_delta_ops(*inputs, self.read(state_indices, self._rule.array))
         self.write(state_indices, self._rule.array, state)
         return outputs
+
+    def delta_layer(
+        self, state_indices: StateIndices, projected: mx.array, weights: DeltaWeights
+    ) -> mx.array:
+        return delta_layer_twin(self, self._layout, state_indices, projected, weights)

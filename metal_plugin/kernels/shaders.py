@@ -53,11 +53,15 @@ class _Signature(NamedTuple):
 
     inputs: str
     outputs: str = ""
+    header: str = "common"  # The stem of the .metal file that is compiled in front of it.
 
 
+# A kernel takes at most this much threadgroup memory. Metal allows twice as much, but its shader
+# validation can double what a kernel takes.
+THREADGROUP_BYTES = 16 * 1024
 _FENCE = ((8,), mx.uint32)  # The shape and the dtype of a fence.
-# The signature of each .metal file. Every kernel but `merge` touches a slab, so it also gets the
-# inputs `slab` and `fence` and the output `next_fence`, ahead of those listed here.
+# The signature of each kernel. One that touches a slab also gets the inputs `slab` and `fence` and
+# the output `next_fence`, ahead of those listed here.
 _SIGNATURES = {
     "write": _Signature("keys values slot_mapping"),
     "quantize": _Signature("keys values slot_mapping"),
@@ -67,7 +71,20 @@ _SIGNATURES = {
     "read_state": _Signature("state_indices", "state"),
     "write_state": _Signature("state_indices state"),
     "delta": _Signature("state_indices query_len queries keys values gates betas", "outputs"),
+    "delta_layer": _Signature("state_indices query_len projected taps constants", "outputs"),
     "copy": _Signature("pairs"),
+    "route": _Signature("logits", "expert_ids weights", "matvec"),
+    "experts_up": _Signature(
+        "x expert_ids clamp_params gate_words gate_scales gate_biases gate_bias "
+        "up_words up_scales up_biases up_bias",
+        "outputs",
+        "matvec",
+    ),
+    "experts_down": _Signature(
+        "activated expert_ids weights shared shared_gate words scales biases bias",
+        "outputs",
+        "matvec",
+    ),
 }
 
 
@@ -98,13 +115,13 @@ def source(name: str) -> str:
 
 @functools.cache
 def _kernel(compiler: Compiler, name: str, touches_slab: bool) -> Kernel:
-    """Return the kernel whose body is `name`.metal and whose header is common.metal."""
+    """Return the kernel whose body is `name`.metal."""
     inputs, outputs = _SIGNATURES[name].inputs.split(), _SIGNATURES[name].outputs.split()
     return compiler(
         name=f"paged_{name}",
         input_names=["slab", "fence", *inputs] if touches_slab else inputs,
         output_names=["next_fence", *outputs] if touches_slab else outputs,
-        header=source("common"),
+        header=source(_SIGNATURES[name].header),
         source=source(name),
     )
 

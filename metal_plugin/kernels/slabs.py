@@ -10,17 +10,20 @@ from collections.abc import Iterable, Sequence
 import mlx.core as mx
 import numpy as np
 
-from metal_plugin.kernels.interface import PageFormat, StateFormat
+from metal_plugin.kernels.delta_layer import delta_layer_launch
+from metal_plugin.kernels.interface import DeltaWeights, PageFormat, StateFormat
 from metal_plugin.kernels.metadata import StateIndices, shader_ints
+from metal_plugin.kernels.moe import Moe, ShaderMoe
 from metal_plugin.kernels.paged import ShaderPages
 from metal_plugin.kernels.shaders import Compiler, Launch, Launcher, Slab, Template
+from metal_plugin.kernels.tuning import Tuning
 
 
 class ShaderStates:
     """Implements `States` with shaders, for a recurrent layer whose pages are in a slab."""
 
-    def __init__(self, launcher: Launcher, slab: Slab, layout: StateFormat) -> None:
-        self._launcher, self.slab, self._layout = launcher, slab, layout
+    def __init__(self, launcher: Launcher, slab: Slab, layout: StateFormat, tuning: Tuning) -> None:
+        self._launcher, self.slab, self._layout, self.tuning = launcher, slab, layout, tuning
         # Each array of the state has a template, which gives its type and its place in a page.
         self._templates: list[Template] = [
             [("T", dtype), ("AT_WORD", offset // 4), ("SIZE", math.prod(shape))]
@@ -61,6 +64,14 @@ class ShaderStates:
         results = self._launcher.on_slab(self.slab, launch, state_indices.pairs, query_len, *inputs)
         return results[0]
 
+    def delta_layer(
+        self, state_indices: StateIndices, projected: mx.array, weights: DeltaWeights
+    ) -> mx.array:
+        num_seqs, query_len, _ = projected.shape
+        launch = delta_layer_launch(self._layout, self.slab.page_words, num_seqs, query_len)
+        inputs = (state_indices.pairs, _query_len_input(query_len), projected, *weights)
+        return self._launcher.on_slab(self.slab, launch, *inputs)[0]
+
 
 @functools.cache
 def _query_len_input(query_len: int) -> mx.array:
@@ -71,16 +82,19 @@ def _query_len_input(query_len: int) -> mx.array:
 class ShaderStorage:
     """Implements `Storage` with slabs, each allocated when the first layer names it."""
 
-    def __init__(self, num_blocks: int, compiler: Compiler) -> None:
-        self._num_blocks = num_blocks
+    def __init__(self, num_blocks: int, compiler: Compiler, tuning: Tuning) -> None:
+        self._num_blocks, self.tuning = num_blocks, tuning
         self.launcher = Launcher(compiler)
+        self.moe: Moe = ShaderMoe(self.launcher)
+        self._submitted = self.launcher.fence  # This is the fence of the latest submission.
         self.slabs: dict[int, Slab] = {}
 
     def pages(self, slab: int, page_bytes: int, layout: PageFormat, block_size: int) -> ShaderPages:
-        return ShaderPages(self.launcher, self._get_slab(slab, page_bytes), layout, block_size)
+        memory = self._get_slab(slab, page_bytes)
+        return ShaderPages(self.launcher, memory, layout, block_size, self.tuning)
 
     def states(self, slab: int, page_bytes: int, layout: StateFormat) -> ShaderStates:
-        return ShaderStates(self.launcher, self._get_slab(slab, page_bytes), layout)
+        return ShaderStates(self.launcher, self._get_slab(slab, page_bytes), layout, self.tuning)
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
         self.copy_in_slabs(self.slabs.values(), pairs)
@@ -94,8 +108,15 @@ class ShaderStorage:
 
     def submit(self, *results: mx.array) -> mx.array:
         # The latest fence depends on every kernel that has touched a slab, so on every write.
-        mx.async_eval(*results, self.launcher.fence)
-        return self.launcher.fence
+        self._submitted = self.launcher.fence
+        mx.async_eval(*results, self._submitted)
+        return self._submitted
+
+    def submit_early(self, wait: bool) -> None:
+        previous = self._submitted
+        self.submit()
+        if wait:
+            mx.eval(previous)
 
     def _get_slab(self, slab: int, page_bytes: int) -> Slab:
         if slab not in self.slabs:

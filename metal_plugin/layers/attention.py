@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from metal_plugin.cache.layers import AttentionLayer
+from metal_plugin.forward_context import get_forward_context
 from metal_plugin.interception import replace_function
 from metal_plugin.kernels.interface import AttentionParams, NewKV, Pages
 from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.pieces import attend_in_pieces
 from metal_plugin.layers.bidirectional import attend_both_ways
+from metal_plugin.layers.latent import LatentQueries, attend_expanded
 
 
 class WindowMask(NamedTuple):
@@ -68,8 +70,13 @@ class PagedCache:
         soft_cap: float = 0.0,
     ) -> mx.array:
         """Attend with `queries`, [num_tokens, num_heads, 1, head_size], over each row's context."""
-        layer, window, attn_metadata = self._layer, self._layer.sliding_window, self._attn_metadata
+        layer, pages, attn_metadata = self._layer, self._pages, self._attn_metadata
+        window = layer.sliding_window
+        context, to_expand, model_scale = get_forward_context(), None, scale
         if layer.latent:
+            if context and attn_metadata.batch.spans[-1].query_len >= pages.tuning.min_expanded_len:
+                record = context.get_input(LatentQueries)
+                to_expand = record if record and record.embedded is queries else None
             if not isinstance(mask, mx.array):
                 raise TypeError("the model does not pass its rotary scores as a mask")
             queries = mx.concatenate([queries.astype(mx.float32) * scale, mask], axis=-1)
@@ -87,9 +94,22 @@ class PagedCache:
         )
         self.attn_variants.append(attn_params)
         new_kv, self._new_kv = self._new_kv, None
-        output = attend_in_pieces(self._pages, queries, attn_metadata, attn_params, sinks, new_kv)
+        if context and not context.progress.is_output_needed(self):
+            # Laziness would not spare this work, since a long prefill is submitted as it is built.
+            if new_kv:
+                pages.write(*new_kv, attn_metadata, None)
+            size = layer.layout.head_size if layer.latent else layer.layout.head_size_v
+            output = mx.zeros((*shape[:3], size), layer.layout.dtype)
+        elif to_expand and not window and sinks is None:
+            output = attend_expanded(
+                to_expand, queries, model_scale, pages, attn_metadata, attn_params, new_kv
+            )
+        else:
+            output = attend_in_pieces(pages, queries, attn_metadata, attn_params, sinks, new_kv)
         if attn_metadata.batch.mm_prefix_ranges:
-            return attend_both_ways(output, queries, self._pages, attn_metadata, attn_params)
+            output = attend_both_ways(output, queries, pages, attn_metadata, attn_params)
+        if context is not None:
+            context.progress.end_layer(self)
         return output
 
 

@@ -2,9 +2,9 @@
 
 import mlx.core as mx
 
-from metal_plugin.kernels.attention import mlx_has_fused_prefill
 from metal_plugin.kernels.interface import AttentionParams, Pages
 from metal_plugin.kernels.metadata import AttentionMetadata
+from metal_plugin.kernels.prefill import mlx_has_fused_prefill
 
 
 def attend_both_ways(

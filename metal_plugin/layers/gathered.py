@@ -4,6 +4,7 @@ import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 
 from metal_plugin.cache.layers import AttentionLayer
+from metal_plugin.forward_context import get_forward_context
 from metal_plugin.kernels.interface import Pages
 from metal_plugin.kernels.metadata import AttentionMetadata
 
@@ -45,6 +46,8 @@ class GatheredCache:
         self.keys, self.values = self._pages.gather(
             self._attn_metadata, self._span, self.start_position, self.offset
         )
+        if (context := get_forward_context()) is not None:
+            context.progress.end_layer(self)
         return self.keys, self.values
 
     def keys_and_values(self) -> tuple[mx.array | None, mx.array | None]:

@@ -1,14 +1,15 @@
 """Recurrent layers, whose module runs on whole sequences with a real mlx-lm cache.
 
 In a decode, the gated delta rule's state stays in its pages. The cache holds a handle in its
-place, which the model passes on to the rule, where our patch finds it.
+place, which the model passes on to the rule, where our patch finds it. A module that has a fused
+kernel gets a handle in place of its whole cache.
 """
 
-import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import mlx.core as mx
 from mlx.utils import tree_map
@@ -23,6 +24,24 @@ from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS
 from metal_plugin.kernels.metadata import AttentionMetadata, StateIndices
 
 _NO_BLOCK = -1
+_NULL_BLOCK = 0  # vLLM puts this in a block table wherever a request has no block.
+
+
+class Part(NamedTuple):
+    """The tokens that one call of a recurrent module takes from each of some spans."""
+
+    spans: range
+    start: int = 0
+    stop: int | None = None  # With None, the call takes them up to the span's end.
+    deferred: frozenset[int] = frozenset()  # The states of these spans are not stored.
+
+
+class PagedLayer(NamedTuple):
+    """The handle that stands for a layer's whole cache, while a fused kernel updates its pages."""
+
+    states: States
+    state_indices: StateIndices
+    may_rewind: bool  # Whether the step has drafts.
 
 
 class _PagedState:
@@ -41,22 +60,26 @@ class StateCache:
     def make_mask(self, length: int) -> None:
         """Return no mask, since a packed step has no padding."""
 
-    @contextmanager
-    def opened(
-        self,
-        spans: range,
-        in_place: bool = False,
-        num_tokens: int = 0,
-        deferred: frozenset[int] = frozenset(),
-    ) -> Iterator[ArraysCache]:
-        """Yield mlx-lm's cache for `spans` as one batch, and then store what the model left in it.
+    def fused(self, part: Part, query_len: int, context: ForwardContext) -> PagedLayer | None:
+        """Return the handle for a call with `query_len` tokens a span, if it is to run fused."""
+        is_chosen = len(part.spans) * query_len in self._states.tuning.fused_delta_rows
+        if not is_chosen or query_len > self._layer.max_fused_len or context.skip_compiled:
+            return None
+        state_indices = self.attn_metadata.cached(_state_indices, part)
+        return PagedLayer(self._states, state_indices, context.deferred_states is not None)
 
-        With `in_place`, the gated delta rule gets a handle and not a copy of its state. With
-        `num_tokens`, the module takes only that many tokens of each span. The states of the
-        `deferred` spans are not stored.
+    def parts(self) -> list[Part]:
+        """Return the calls that the step needs, in the order of its rows."""
+        return self.attn_metadata.cached(_parts, self._layer.saves_checkpoints)
+
+    @contextmanager
+    def opened(self, part: Part, in_place: bool = False) -> Iterator[ArraysCache]:
+        """Yield mlx-lm's cache for a call, and then store what the model left in it.
+
+        With `in_place`, the gated delta rule gets a handle and not a copy of its state.
         """
         layout = self._layer.layout
-        state_indices = self.attn_metadata.cached(_state_indices, spans, num_tokens, deferred)
+        state_indices = self.attn_metadata.cached(_state_indices, part)
         cache = (self._layer.cache_cls or ArraysCache)(self._layer.num_entries)
         for array, entry in enumerate(self._layer.entries if state_indices.any_read else ()):
             if in_place and layout.delta and layout.delta.array == array:
@@ -68,28 +91,57 @@ class StateCache:
             if isinstance(state := cache[entry], _PagedState):
                 continue
             shape, dtype = layout.shapes[array], layout.dtypes[array]
-            if (state.shape, state.dtype) != ((len(spans), *shape), dtype):
+            if (state.shape, state.dtype) != ((len(part.spans), *shape), dtype):
                 raise TypeError(f"a recurrent state of {shape} {dtype} became {state.shape}")
             if state_indices.any_written:
                 self._states.write(state_indices, array, state)
 
 
-def _state_indices(
-    attn_metadata: AttentionMetadata, spans: range, num_tokens: int, deferred: frozenset[int]
-) -> StateIndices:
+def _state_indices(attn_metadata: AttentionMetadata, part: Part) -> StateIndices:
     """Return the blocks that the spans' states are read from and written to.
 
     vLLM expects a state in the block of the sequence's latest token. A state in an earlier block
     stays as it is, for the prefix cache.
     """
-    src, dst, block_size = [], [], attn_metadata.block_size
-    for index in spans:
-        span, block_table = attn_metadata.batch.spans[index], attn_metadata.block_tables[index]
-        start = span.num_computed_tokens
-        stop = start + (num_tokens or span.query_len)
-        src.append(block_table.item((start - 1) // block_size) if start else _NO_BLOCK)
-        dst.append(_NO_BLOCK if index in deferred else block_table.item((stop - 1) // block_size))
-    return StateIndices(src, dst)
+
+    def block_after(index: int, num_tokens: int) -> int:
+        span = attn_metadata.batch.spans[index]
+        if 0 < num_tokens == span.checkpoint:
+            return _checkpoint_block(attn_metadata, index)
+        if not (position := span.num_computed_tokens + num_tokens):
+            return _NO_BLOCK
+        return attn_metadata.block_tables[index].item((position - 1) // attn_metadata.block_size)
+
+    stop = part.stop or attn_metadata.batch.spans[part.spans.start].query_len
+    return StateIndices(
+        [block_after(index, part.start) for index in part.spans],
+        [_NO_BLOCK if index in part.deferred else block_after(index, stop) for index in part.spans],
+    )
+
+
+def _checkpoint_block(attn_metadata: AttentionMetadata, index: int) -> int:
+    """Return the block for a span's checkpoint. vLLM puts it before that of the span's end."""
+    span = attn_metadata.batch.spans[index]
+    last = (span.num_computed_tokens + span.query_len - 1) // attn_metadata.block_size
+    return attn_metadata.block_tables[index].item(last - 1)
+
+
+def _parts(attn_metadata: AttentionMetadata, saves_checkpoints: bool) -> list[Part]:
+    """Return a part for each run of spans of equal length, and two for a span with a checkpoint."""
+    parts: list[Part] = []
+    open_len = 0  # A span of this length can join the latest part.
+    for index, span in enumerate(attn_metadata.batch.spans):
+        alone = range(index, index + 1)
+        has_checkpoint = saves_checkpoints and span.checkpoint
+        if has_checkpoint and _checkpoint_block(attn_metadata, index) != _NULL_BLOCK:
+            parts += [Part(alone, stop=span.checkpoint), Part(alone, start=span.checkpoint)]
+            open_len = 0
+        elif span.query_len == open_len:
+            parts[-1] = Part(range(parts[-1].spans.start, index + 1))
+        else:
+            parts.append(Part(alone))
+            open_len = span.query_len
+    return parts
 
 
 def call_by_sequence(original: ModuleCall, *args: object, **kwargs: object) -> object:
@@ -99,57 +151,70 @@ def call_by_sequence(original: ModuleCall, *args: object, **kwargs: object) -> o
     length share a call, so all of a step's decodes do.
     """
     caches = [value for value in (*args, *kwargs.values()) if isinstance(value, StateCache)]
-    if not caches or (step_context := get_forward_context()) is None:
+    if not caches or (context := get_forward_context()) is None:
         return original(*args, **kwargs)
     (stand_in,) = caches
-    batch, deferred = stand_in.attn_metadata.batch, step_context.deferred_states
-    packed_shape = (batch.num_tokens, 1)
-
-    def call(spans: range, num_tokens: int, context: ForwardContext) -> object:
-        query_len = num_tokens or batch.spans[spans.start].query_len
-        start, count = batch.query_start_loc.item(spans.start), len(spans) * query_len
-        is_packed_already = len(spans) == batch.num_tokens
-
-        def unpack(value: object) -> object:
-            if value is stand_in:
-                return cache
-            if is_packed_already or not isinstance(value, mx.array):
-                return value
-            if value.shape[:2] != packed_shape:
-                return value
-            return value[start : start + count].reshape(len(spans), query_len, *value.shape[2:])
-
-        if count < batch.num_tokens:
-            context = replace(context, rows=range(start, start + count))
-        with (
-            set_forward_context(context),
-            stand_in.opened(
-                spans,
-                in_place=query_len <= MAX_DECODE_TOKENS,
-                num_tokens=num_tokens,
-                deferred=deferred.spans if deferred and not num_tokens else frozenset(),
-            ) as cache,
-        ):
-            output = original(*map(unpack, args), **{k: unpack(v) for k, v in kwargs.items()})
-        if query_len == 1:
-            return output
-        return tree_map(lambda x: x.reshape(count, 1, *x.shape[2:]), output)
-
-    outputs = [
-        deferred.record(call, spans, batch.spans[spans.start].query_len, step_context)
-        if deferred and not deferred.spans.isdisjoint(spans)
-        else call(spans, 0, step_context)
-        for spans in stand_in.attn_metadata.cached(_spans_of_equal_length)
-    ]
+    call = partial(_call_part, original, args, kwargs, stand_in)
+    batch, deferred, outputs = stand_in.attn_metadata.batch, context.deferred_states, []
+    for part in stand_in.parts():
+        if deferred is None or deferred.spans.isdisjoint(part.spans):
+            outputs.append(call(part, context))
+        else:
+            call_spans = partial(_call_deferred, call, deferred.spans)
+            query_len = batch.spans[part.spans.start].query_len
+            outputs.append(deferred.record(call_spans, part.spans, query_len, context))
+    context.progress.end_layer(stand_in)
     if len(outputs) == 1:
         return outputs[0]
     return tree_map(lambda *parts: mx.concatenate(list(parts)), *outputs)
 
 
-def _spans_of_equal_length(attn_metadata: AttentionMetadata) -> list[range]:
-    query_lens = (span.query_len for span in attn_metadata.batch.spans)
-    counts = [len(list(run)) for _, run in itertools.groupby(query_lens)]
-    return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(counts)])))
+def _call_deferred(
+    call: Callable[[Part, ForwardContext], object],
+    deferred: frozenset[int],
+    spans: range,
+    num_tokens: int,
+    context: ForwardContext,
+) -> object:
+    """Given its first two arguments, this is a `RecurrentCall`."""
+    part = Part(spans, stop=num_tokens) if num_tokens else Part(spans, deferred=deferred)
+    return call(part, context)
+
+
+def _call_part(
+    original: ModuleCall,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    stand_in: StateCache,
+    part: Part,
+    context: ForwardContext,
+) -> object:
+    """Call a recurrent module on one part of a step, and return its output as packed rows."""
+    batch, num_spans = stand_in.attn_metadata.batch, len(part.spans)
+    query_len = (part.stop or batch.spans[part.spans.start].query_len) - part.start
+    start, count = batch.query_start_loc.item(part.spans.start) + part.start, num_spans * query_len
+    num_tokens = batch.num_tokens
+
+    def unpack(value: object) -> object:
+        if value is stand_in:
+            return cache
+        if num_spans == num_tokens or not isinstance(value, mx.array):
+            return value
+        if value.shape[:2] != (num_tokens, 1):
+            return value
+        return value[start : start + count].reshape(num_spans, query_len, *value.shape[2:])
+
+    if count < num_tokens:
+        context = replace(context, rows=range(start, start + count))
+    handle = stand_in.fused(part, query_len, context)
+    opened: AbstractContextManager[object] = (
+        nullcontext(handle) if handle else stand_in.opened(part, query_len <= MAX_DECODE_TOKENS)
+    )
+    with set_forward_context(context), opened as cache:
+        output = original(*map(unpack, args), **{k: unpack(v) for k, v in kwargs.items()})
+    if query_len == 1:
+        return output
+    return tree_map(lambda x: x.reshape(count, 1, *x.shape[2:]), output)
 
 
 DeltaRuleCall = Callable[..., tuple[mx.array, object]]

@@ -39,13 +39,15 @@ class Needs:
     # These fields give the size of the activations.
     step_token: int  # Bytes per token of a step.
     sequence: int  # Bytes per sequence of a step.
-    # Command buffers in flight hold earlier layers' arrays too: this many bytes per token of a
-    # step, but no more than `max_held`, since a larger step fills a buffer with fewer layers.
+    # In a small step, more layers are in flight. They hold this many more bytes per token of the
+    # step, but no more than `max_held` together with the rest.
     held_token: int = 0
     max_held: int = 0
     gathered_token: int = 0  # Bytes per token of a context that attention copies out of the pool.
+    prefill_token: int = 0  # Bytes per token of a context that the prefill of one span adds.
     score_pair: int = 0  # Bytes per pair of a token of a step and one of the longest context.
     scratch: int = 0  # Bytes that depend on none of the limits.
+    step_unit: int = 1  # The scheduler cuts a prefill's chunks down to multiples of this.
 
     # These fields give the size of one request's cache.
     full_token: int = 0  # Bytes per token, over all the full-attention layers.
@@ -64,11 +66,12 @@ class Needs:
     def activations(self, step: int, concurrency: int, context: int) -> int:
         """Return the peak size of the activations under these limits."""
         batch_bytes = step * self.step_token + concurrency * self.sequence
-        held = min(step * self.held_token, self.max_held)
+        held = min(step * self.held_token, max(0, self.max_held - step * self.step_token))
         one_context = context * self.gathered_token
         piece = max(one_context, min(concurrency * one_context, MIN_GATHER_BYTES))
         # Two pieces are in flight, or the last of one layer and the first of the next.
-        return self.scratch + batch_bytes + held + 2 * piece + context * step * self.score_pair
+        scores = context * (self.prefill_token + step * self.score_pair)
+        return self.scratch + batch_bytes + held + 2 * piece + scores
 
     def cache(self, context: int, step: int) -> int:
         """Return the bytes of pool that one request of `context` tokens needs.
@@ -170,7 +173,8 @@ def plan_memory(device: Device, needs: Needs, flags: Flags) -> Plan:
         extra_bytes = added_activations(step, min_concurrency) + added_cache
         return extra_bytes <= spare / 4 and cache_bytes <= (flags.pool or cache_bytes)
 
-    step = flags.step or _first_fitting(_STEP_CHOICES, step_fits)
+    whole_step = -(-_STEP_CHOICES[0] // needs.step_unit) * needs.step_unit
+    step = flags.step or _first_fitting((whole_step, *_STEP_CHOICES), step_fits)
     request_len = min(_SMALL_REQUEST, flags.context or needs.max_context)
     # Half of `needs.fixed` is for the null block and for rounding, which all requests share.
     request_bytes = needs.sequence + needs.cache(request_len, 0) - needs.fixed // 2

@@ -22,6 +22,7 @@ from metal_plugin.cache.pool import KVPool, Placement
 from metal_plugin.forward_context import ForwardContext
 from metal_plugin.input_batch import InputBatch, InputsEmbeds, Span
 from metal_plugin.interception import ModuleCall, watching
+from metal_plugin.kernels.tuning import UNTUNED, Tuning
 from metal_plugin.models.interface import Model
 
 _MIN_VOCAB_SIZE = 16
@@ -45,12 +46,14 @@ _OnOutput = Callable[[_OutputKey, mx.array], mx.array]
 class DummyRun:
     """A few short sequences that a model takes step by step, in a small pool of their own."""
 
-    def __init__(self, model: Model, num_seqs: int = 1, max_len: int = 16) -> None:
+    def __init__(
+        self, model: Model, num_seqs: int = 1, max_len: int = 16, tuning: Tuning = UNTUNED
+    ) -> None:
         self._model = model
         num_blocks = num_seqs * math.ceil(max_len / _BLOCK_SIZE)
         placements = [Placement(0, slab, 0) for slab in range(len(model.layers))]
         self.pool = KVPool(
-            Backend.PORTABLE, 1 + num_blocks, [_BLOCK_SIZE], model.layers, placements
+            Backend.PORTABLE, 1 + num_blocks, [_BLOCK_SIZE], model.layers, placements, tuning
         )
         # The blocks descend and interleave, so that taking them for contiguous gives an error.
         self._block_tables = np.arange(num_blocks, 0, -1, dtype=np.int32).reshape(-1, num_seqs).T

@@ -21,33 +21,40 @@ _LINEAR = (nn.Linear, nn.QuantizedLinear)
 _ALIGNMENT = 16  # Each part starts at a multiple of this, so that kernels can load vectors from it.
 
 
-def fuse_projections(module: nn.Module) -> None:
+def fuse_projections(module: nn.Module) -> list["FusedLinear"]:
+    groups = []
     for members in _fusable_groups(module):
-        fused = _FusedLinear(members)
+        groups.append(fused := FusedLinear(members))
         mx.clear_cache()  # MLX's buffer cache has no limit yet, and would keep the old weights.
         for index, member in enumerate(members):
             intercept(member, partial(fused.part, index), Order.SPEEDUP)
+    return groups
 
 
-class _FusedLinear:
+class FusedLinear:
     """Holds the joined weights. The members keep views of them, so that none is held twice."""
 
     def __init__(self, members: list[nn.Module]) -> None:
         edges = list(accumulate((member.weight.shape[0] for member in members), initial=0))
-        self._joined, self._edges = copy.copy(members[0]), edges[1:-1]
+        self.joined, self._edges = copy.copy(members[0]), edges[1:-1]
         for name in members[0].parameters():
-            self._joined[name] = mx.concatenate([member[name] for member in members])
+            self.joined[name] = mx.concatenate([member[name] for member in members])
             for member, (start, stop) in zip(members, pairwise(edges), strict=True):
-                member[name] = self._joined[name][start:stop]
+                member[name] = self.joined[name][start:stop]
         mx.eval([member.parameters() for member in members])
+        self._member_ids = list(map(id, members))
         self._input: mx.array | None = None
         self._parts: list[mx.array] = []
+
+    def is_of(self, members: list[nn.Module]) -> bool:
+        """Return whether `joined` puts out what these modules do, in this order."""
+        return self._member_ids == list(map(id, members))
 
     def part(self, index: int, original: ModuleCall, x: mx.array) -> mx.array:
         """Return the output of member `index`. The first member's call computes them all."""
         if not index and x.size == x.shape[-1]:
             self._input = x
-            self._parts = cast("list[mx.array]", mx.split(self._joined(x), self._edges, axis=-1))
+            self._parts = cast("list[mx.array]", mx.split(self.joined(x), self._edges, axis=-1))
         if x is not self._input:
             return original(x)
         part = self._parts[index]

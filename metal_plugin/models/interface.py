@@ -1,6 +1,7 @@
 """What the model runner asks of a loaded model."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,6 +11,15 @@ from metal_plugin.cache.layers import Layer
 from metal_plugin.cache.pool import KVPool
 from metal_plugin.forward_context import ForwardContext
 from metal_plugin.input_batch import InputBatch
+from metal_plugin.kernels.moe import Moe
+from metal_plugin.kernels.tuning import Tuning
+
+
+class StepKernels(NamedTuple):
+    """The forward context's record for the modules that have no cache to lead them to the pool."""
+
+    tuning: Tuning
+    moe: Moe
 
 
 class Model(ABC):

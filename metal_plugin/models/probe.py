@@ -71,7 +71,7 @@ def probe_model(
             local_error, reason = math.inf, str(error).partition("\n")[0]
         worst = max_over_ranks(local_error)
         if worst <= reference.tolerance or (forced and worst < math.inf):
-            model.layers = layers
+            model.layers = [_on_tier(layer, model.tier) for layer in layers]
             break
         failures.append(f"{model.tier}: {'on another rank' if worst > local_error else reason}")
         if tier_option and worst < math.inf:
@@ -169,6 +169,25 @@ def _seam_logits(model: DecoderModel, layers: list[Layer]) -> mx.array:
         if isinstance(layer, AttentionLayer) and isinstance(cache, PagedCache):
             layers[index] = _as_attended(layer, cache)
     return mx.stack([logits[key] for key in sorted(logits)])
+
+
+def assume_paged(model: DecoderModel) -> None:
+    """Complete a sketch's layers as the probe would on the paged tier. Nothing is evaluated."""
+    run = DummyRun(model)
+    caches = model.stand_ins(batch := run.next_batch([1, 2]), run.pool)
+    model.run_backbone(batch.input_ids, caches, ForwardContext())
+    model.layers = [
+        _as_attended(layer, cache)
+        if isinstance(layer, AttentionLayer) and isinstance(cache, PagedCache)
+        else layer
+        for layer, cache in zip(model.layers, caches, strict=True)
+    ]
+
+
+def _on_tier(layer: Layer, tier: Tier) -> Layer:
+    if isinstance(layer, AttentionLayer) or tier is Tier.PAGED:
+        return layer
+    return replace(layer, saves_checkpoints=False)
 
 
 def _as_attended(layer: AttentionLayer, cache: PagedCache) -> AttentionLayer:

@@ -21,8 +21,10 @@ from metal_plugin.kernels.interface import Pages, States
 from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.layers.attention import PagedCache, patch_attention
 from metal_plugin.layers.gathered import GatheredCache
-from metal_plugin.layers.recurrent import StateCache, call_by_sequence, patch_delta_rule
-from metal_plugin.models.interface import Model
+from metal_plugin.layers.recurrent import Part, StateCache, call_by_sequence, patch_delta_rule
+from metal_plugin.layers.submission import Submitter
+from metal_plugin.models.fused_layers import FusedMoe
+from metal_plugin.models.interface import Model, StepKernels
 from metal_plugin.models.plugins import plugin_hooks
 from metal_plugin.models.tracing import Trace
 
@@ -41,6 +43,7 @@ class DecoderModel(Model):
         self.module, self.trace = module, trace
         self.layers = trace.layers
         self.tier = Tier.PAGED
+        self.fused_moes: list[FusedMoe] = []  # The speed-ups fill this in.
         patch_attention()
         patch_delta_rule()
         for inner in module.modules():
@@ -60,7 +63,12 @@ class DecoderModel(Model):
     ) -> mx.array:
         context = context or ForwardContext()
         context.inputs_embeds = batch.inputs_embeds
+        storage, layer_bytes = pool.storage, batch.num_tokens * self.trace.block_token_bytes
+        needs_output = context.needs_hidden_states
+        context.progress = Submitter(storage, len(self.layers), layer_bytes, needs_output)
         if self.tier is Tier.PAGED:
+            if storage.tuning.fused_router_rows:
+                context.set_input(StepKernels, StepKernels(storage.tuning, storage.moe))
             return self.run_backbone(batch.input_ids, self.stand_ins(batch, pool), context)
         return self._forward_per_sequence(batch, pool, context)
 
@@ -118,7 +126,7 @@ class DecoderModel(Model):
                     if isinstance(layer, AttentionLayer)
                     else stack.enter_context(
                         StateCache(layer, cast(States, store), attn_metadata).opened(
-                            range(span, span + 1)
+                            Part(range(span, span + 1))
                         )
                     )
                     for layer, store, attn_metadata in layers

@@ -25,6 +25,9 @@ MlxCache = Any
 # empty, ABSENT for one that another pipeline stage holds, or a list for a CacheList.
 CacheNode = int | None | list["CacheNode"]
 ABSENT = -1
+# The size of all the arrays that a block makes, over that of its modules' outputs. These are fitted
+# to replays of real models' graphs under Metal's rule for command buffers.
+_ARRAYS_PER_OUTPUT = {"attention": 1.1, "recurrent": 2.0, "experts": 2.6}
 
 
 class UnsupportedModel(ValueError):
@@ -40,7 +43,7 @@ class Trace:
     backbone: nn.Module  # The innermost module that takes all the caches.
     recurrent: list[nn.Module]  # The innermost modules that take a recurrent cache.
     num_logits: int
-    block_token_bytes: int  # What the modules of the largest block put out for one token.
+    block_token_bytes: int  # About how much the largest block's arrays take for one token.
     # For each layer, the ids of the modules that were running as it was used.
     users: list[set[int]]
 
@@ -137,6 +140,9 @@ def trace_model(model: nn.Module) -> Trace:
     for use in uses:
         use.fetched, use.delta = None, None
     block_bytes = max((output_bytes[id(block)] for block in model.layers), default=0)
+    has_experts = any(type(m).__name__.endswith("SwitchLinear") for m in modules.values())
+    kind = "experts" if has_experts else "recurrent" if recurrent else "attention"
+    block_bytes = round(_ARRAYS_PER_OUTPUT[kind] * block_bytes)
     tree = [node(cache) for cache in caches]
     return Trace(layers, tree, backbone, list(recurrent.values()), num_logits, block_bytes, users)
 

@@ -151,4 +151,5 @@ def _trace_of_stage(trace: Trace, layer_ids: set[int]) -> Trace:
             return None
         return kept.index(node) if node in kept else of_kind.get(kind(trace.layers[node]), ABSENT)
 
-    return replace(trace, layers=layers, tree=tree_map(renumber, trace.tree))
+    recurrent = [m for m in trace.recurrent if any(id(m) in trace.users[index] for index in kept)]
+    return replace(trace, layers=layers, tree=tree_map(renumber, trace.tree), recurrent=recurrent)

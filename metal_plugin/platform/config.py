@@ -1,9 +1,13 @@
 """Finds what is wrong with the flags or the model before the engine starts, and sets defaults."""
 
+import os
+
 from vllm.config import VllmConfig
 
 from metal_plugin.arrays import weight_bytes
+from metal_plugin.backend import Backend, selected_backend
 from metal_plugin.features import enabled_features, model_loader
+from metal_plugin.layers.submission import COMMAND_BUFFER_LIMITS
 from metal_plugin.loader import ModelLoader
 from metal_plugin.log import logger
 from metal_plugin.memory.device import read_device
@@ -26,9 +30,26 @@ def check_and_update_model_config(vllm_config: VllmConfig) -> None:
     check_model(model_loader(features, vllm_config), vllm_config)
     configure_parallel(vllm_config)
     add_eos_ids(model_config)
+    _enlarge_command_buffers(vllm_config)
     # Unless the user chose a length, have vLLM fit it to the pool instead of failing to start.
     if model_config.original_max_model_len is None:
         model_config.original_max_model_len = -1
+
+
+def _enlarge_command_buffers(vllm_config: VllmConfig) -> None:
+    """Raise MLX's limits for the engine's process, which reads them when it first uses the GPU.
+
+    By default a mixture of experts ends a command buffer at almost every matrix, since all its
+    experts count towards the limit. Larger buffers hold more arrays, so they are only for models
+    whose steps `layers/submission.py` divides.
+    """
+    model_config = vllm_config.model_config
+    is_decoder = model_config.runner_type == "generate" and not model_config.is_encoder_decoder
+    for name, value in COMMAND_BUFFER_LIMITS.items():
+        if is_decoder and selected_backend() is Backend.METAL:
+            os.environ.setdefault(name, str(value))
+        elif os.environ.get(name) == str(value):  # An earlier engine of this process has set it.
+            del os.environ[name]
 
 
 def check_model(loader: ModelLoader, vllm_config: VllmConfig) -> None:

@@ -17,7 +17,10 @@ _GRACE_SECONDS = 3
 # A worker sets these from the model's layers or from the memory plan. A lone worker shares the
 # scheduler's config, but a worker in a process of its own has a copy.
 _PLANNED = {
-    "scheduler_config": ("max_num_seqs", "max_num_batched_tokens", "max_num_scheduled_tokens"),
+    "scheduler_config": (
+        *("max_num_seqs", "max_num_batched_tokens", "max_num_scheduled_tokens"),
+        *("long_prefill_token_threshold", "prefill_schedule_interval"),
+    ),
     "cache_config": (
         *("block_size", "mamba_block_size", "prefix_cache_retention_interval"),
         *("prefix_match_unit", "enable_mamba_shared_prefix_checkpoint"),

@@ -20,6 +20,7 @@ import shim_torch
 from metal_plugin import upstream
 from metal_plugin.arrays import int_list
 from metal_plugin.backend import Backend
+from metal_plugin.cache.checkpoints import checkpoint_rule
 from metal_plugin.cache.layers import Layer
 from metal_plugin.cache.pool import KVPool
 from metal_plugin.cache.profile import MemoryProfile
@@ -28,6 +29,7 @@ from metal_plugin.features import model_loader
 from metal_plugin.features.interface import Feature, LoadedFeature, Pooler, Speculator
 from metal_plugin.forward_context import ForwardContext
 from metal_plugin.input_batch import InputBatch, Span
+from metal_plugin.kernels.tuning import Tuning
 from metal_plugin.log import logger
 from metal_plugin.memory.device import Device
 from metal_plugin.models.checkpoint import Checkpoint
@@ -112,13 +114,19 @@ class MetalModelRunner:
         return profile
 
     def initialize_kv_cache(
-        self, kv_cache_config: KVCacheConfig, backend: Backend, start_layer: int
+        self, kv_cache_config: KVCacheConfig, backend: Backend, start_layer: int, tuning: Tuning
     ) -> None:
         """Allocate the pool. The plan has now settled the limits, so make the sampler too."""
         loaded = self.require_loaded()
         self._make_pool = partial(
-            KVPool.from_kv_cache_config, backend, loaded.layers, kv_cache_config, start_layer
+            KVPool.from_kv_cache_config,
+            backend,
+            loaded.layers,
+            kv_cache_config,
+            start_layer,
+            tuning,
         )
+        self._checkpoint_rule = checkpoint_rule(kv_cache_config, self.vllm_config)
         loaded.pool = self._make_pool()
         self.sampler = self._shard.make_sampler(self.vllm_config)
 
@@ -179,7 +187,8 @@ class MetalModelRunner:
             return ModelRunnerOutput(req_ids=[])
 
         step = self._pack(scheduler_output, pool)
-        batch, context = step.batch, ForwardContext()
+        batch = step.batch
+        context = ForwardContext(needs_hidden_states=self.needs_hidden_states(step))
         for feature in loaded.features:
             batch = feature.prepare_inputs(step, batch, context)
         hidden_states = loaded.model.forward(batch, pool, context)
@@ -243,6 +252,14 @@ class MetalModelRunner:
         span = Span(0, 1, [np.zeros(1, np.int32)] * len(loaded.pool.block_sizes), 0)
         logits = loaded.model.logits(InputBatch.pack([span], mx.array([0]), [1]), loaded.pool)
         mx.eval(loaded.pool.storage.submit(logits), logits)
+
+    def needs_hidden_states(self, step: Step) -> bool:
+        """Return False for a step that only fills the caches, as a prompt's early chunks do."""
+        return (
+            bool(step.sampling_states)
+            or any(request.sampling.prompt_logprobs for request in step.requests)
+            or any(feature.reads_hidden_states for feature in self.loaded_features)
+        )
 
     def _num_overlapping_steps(self, req_ids: Collection[str]) -> int:
         """Return how many steps may stay unsettled while one for these requests is built.
@@ -325,7 +342,8 @@ class MetalModelRunner:
                 reserved[request] = len(placeholders)
         drafts = self._propose_drafts(reserved, num_tokens, pool) if reserved else {}
         in_flight = self._unsettled[-1].in_flight if self._unsettled else None
-        return pack_step(num_tokens, drafts, in_flight, bool(scheduler_output.scheduled_new_reqs))
+        has_new = bool(scheduler_output.scheduled_new_reqs)
+        return pack_step(num_tokens, drafts, in_flight, has_new, self._checkpoint_rule)
 
     def _propose_drafts(
         self, reserved: dict[RequestState, int], num_tokens: dict[RequestState, int], pool: KVPool

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from metal_plugin.cache.checkpoints import CheckpointRule
 from metal_plugin.input_batch import InputBatch, InputsEmbeds, Span
 from metal_plugin.sampling.sampler import SamplingState
 from metal_plugin.step import DraftTokens, RequestState, Step
@@ -25,6 +26,7 @@ def pack_step(
     drafts: DraftTokens,
     in_flight: InFlightTokens | None,
     has_new: bool,
+    checkpoint_rule: CheckpointRule | None = None,
 ) -> Step:
     """Build the step, and count its tokens as computed.
 
@@ -35,7 +37,10 @@ def pack_step(
     for order, (request, query_len) in enumerate(num_tokens.items()):
         if request in drafts:
             query_len += len(drafts[request])
-        span = Span(request.num_computed_tokens, query_len, request.block_tables, order)
+        start, checkpoint = request.num_computed_tokens, 0
+        if checkpoint_rule and start + 1 < request.prefill_len:
+            checkpoint = checkpoint_rule(start + query_len, query_len)
+        span = Span(start, query_len, request.block_tables, order, checkpoint)
         scheduled.append((span, request))
         request.num_computed_tokens += query_len
     # The kernels and the recurrent layers take spans of equal length together.

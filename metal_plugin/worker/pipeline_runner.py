@@ -28,6 +28,10 @@ class PipelineModelRunner(MetalModelRunner):
         self._unsettled.append(_ReceivedOutput(state.step, state.pool.storage.submit()))
         return self._unsettled[-1]
 
+    def needs_hidden_states(self, step: Step) -> bool:
+        """Every stage but the last sends them on."""
+        return dist.get_rank() != _last_rank() or super().needs_hidden_states(step)
+
     def _num_overlapping_steps(self, req_ids: Collection[str]) -> int:
         """A step waits only for its own requests' tokens, so that every stage has work."""
         count = 0

@@ -1,5 +1,6 @@
 """Makes the memory plan for a model, and turns it into vLLM's settings and MLX's limits."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -8,10 +9,14 @@ from vllm.config import VllmConfig
 from metal_plugin.backend import Backend
 from metal_plugin.cache import specs
 from metal_plugin.cache.defaults import fit_prefix_caching
-from metal_plugin.cache.layers import AttentionLayer
+from metal_plugin.cache.layers import AttentionLayer, StateLayer
 from metal_plugin.cache.needs import memory_needs
 from metal_plugin.cache.profile import MemoryProfile
 from metal_plugin.kernels.pieces import score_bytes
+from metal_plugin.kernels.prefill import ScoreBytes, gpu_score_bytes
+from metal_plugin.kernels.tuning import UNTUNED, Tuning
+from metal_plugin.layers.latent import expansion_bytes
+from metal_plugin.layers.submission import MAX_HELD_BYTES
 from metal_plugin.log import logger
 from metal_plugin.memory.claims import MemoryClaim
 from metal_plugin.memory.device import Device, gib, set_limits
@@ -19,10 +24,7 @@ from metal_plugin.memory.plan import HEADROOM, Flags, Needs, Plan, plan_memory
 from metal_plugin.options import ENGINE_ID, GIVEN, WIRE
 from metal_plugin.parallel.ranks import ALONE, Ranks
 from metal_plugin.parallel.setup import num_local_workers
-
-# Metal commits a command buffer after 50 Mi elements and keeps ten in flight, but weights fill most
-# of them. In replays of real models' graphs, the activations that they hold stay under this.
-_MAX_HELD_ELEMENTS = 2**28
+from metal_plugin.worker.sharing import share_steps
 
 
 def memory_claim(vllm_config: VllmConfig) -> MemoryClaim:
@@ -38,6 +40,7 @@ def apply_plan(
     vllm_config: VllmConfig,
     ranks: Ranks = ALONE,
     claim: MemoryClaim | None = None,
+    tuning: Tuning = UNTUNED,
 ) -> tuple[Plan, int]:
     """Make the plan, and set the scheduler's limits from it.
 
@@ -52,7 +55,7 @@ def apply_plan(
     # Padding and the portable storage make a block larger than its layers need. On a pipeline
     # stage it is smaller, since it holds only some of the layers.
     waste = block_bytes * len(groups) / sum(group.page_size_bytes for group in groups)
-    needs = _needs(profile, backend, waste, vllm_config)
+    needs = _needs(profile, backend, waste, vllm_config, tuning)
     flags = _flags(vllm_config, block_bytes)
     with claim.planning() if claim else nullcontext():
         device = claim.beside_others(device) if claim else device
@@ -69,7 +72,10 @@ def apply_plan(
     scheduler = vllm_config.scheduler_config
     scheduler.max_num_seqs, scheduler.max_num_batched_tokens = concurrency, step
     if scheduler.max_num_scheduled_tokens:  # vLLM fills this in for speculation.
-        scheduler.max_num_scheduled_tokens = min(scheduler.max_num_scheduled_tokens, step)
+        is_given = "max_num_scheduled_tokens" in vllm_config.additional_config.get(GIVEN, ())
+        limit = scheduler.max_num_scheduled_tokens if is_given else step
+        scheduler.max_num_scheduled_tokens = min(limit, step)
+    share_steps(vllm_config, profile.min_step_tokens)
     fit_prefix_caching(groups, vllm_config)
     # vLLM divides the offer by the size that a block has when all the groups overlay each other.
     offered = num_blocks * specs.block_bytes(stage_groups, overlaid=True)
@@ -136,7 +142,11 @@ def plan_warnings(plan: Plan, device: Device) -> list[str]:
 
 
 def _needs(
-    profile: MemoryProfile, backend: Backend, waste: float, vllm_config: VllmConfig
+    profile: MemoryProfile,
+    backend: Backend,
+    waste: float,
+    vllm_config: VllmConfig,
+    tuning: Tuning = UNTUNED,
 ) -> Needs:
     max_model_len = vllm_config.model_config.max_model_len
     needs = memory_needs(
@@ -149,20 +159,40 @@ def _needs(
         block_size=vllm_config.cache_config.block_size,
         waste=waste,
     )
-    scratch = needs.scratch + profile.scratch
+    layers = {layer for layer in profile.layers if isinstance(layer, AttentionLayer)}
+    extras = [x for layer in layers for x in _prefill_bytes(layer, backend, tuning, max_model_len)]
+    scratch = needs.scratch + profile.scratch + max((extra.fixed for extra in extras), default=0)
     # Off Metal, our attention holds its scores, unless the model runs an attention of its own.
     if backend is not Backend.METAL and not profile.score_pair:
-        layers = [layer for layer in profile.layers if isinstance(layer, AttentionLayer)]
         scratch += score_bytes([v for layer in layers for v in layer.attn_variants], max_model_len)
+    # With prefix caching, the scheduler ends a recurrent model's chunks at the ends of blocks.
+    cache_config = vllm_config.cache_config
+    is_recurrent = any(isinstance(layer, StateLayer) for layer in profile.layers)
+    is_aligned = is_recurrent and cache_config.enable_prefix_caching
     return replace(
         needs,
         scratch=scratch,
         held_token=profile.held_token,
-        max_held=_MAX_HELD_ELEMENTS * vllm_config.model_config.dtype.itemsize,
+        max_held=MAX_HELD_BYTES,
+        prefill_token=max((extra.per_token for extra in extras), default=0),
+        step_unit=cache_config.block_size if is_aligned else 1,
         sequence=needs.sequence + profile.sequence,
         score_pair=profile.score_pair,
         in_flight=max(2, vllm_config.max_concurrent_batches),
     )
+
+
+def _prefill_bytes(
+    layer: AttentionLayer, backend: Backend, tuning: Tuning, max_model_len: int
+) -> Iterator[ScoreBytes]:
+    """Yield what each of a layer's prefills takes, beside the copy of its context."""
+    for attn_params in layer.attn_variants:
+        scores = gpu_score_bytes(layer.layout, attn_params, tuning, max_model_len)
+        scores = scores if backend is Backend.METAL else ScoreBytes()
+        if attn_params.latent:
+            expanded = expansion_bytes(layer.layout, attn_params.num_heads, max_model_len)
+            scores = ScoreBytes(*map(sum, zip(scores, expanded, strict=True)))
+        yield scores
 
 
 def _flags(vllm_config: VllmConfig, block_bytes: int) -> Flags:

@@ -20,14 +20,16 @@ from metal_plugin.cache import specs
 from metal_plugin.cache.defaults import fit_block_size
 from metal_plugin.features import enabled_features
 from metal_plugin.features.interface import LoRAManager
+from metal_plugin.kernels.tuning import UNTUNED, Tuning
 from metal_plugin.log import logger
 from metal_plugin.memory.pressure import watch_pressure
 from metal_plugin.models.checkpoint import fetch_checkpoint
 from metal_plugin.parallel.agreement import check_agreement
 from metal_plugin.parallel.pipeline import PipelineStage
 from metal_plugin.parallel.ranks import join_ranks, join_replicas
-from metal_plugin.parallel.setup import choose_shard, worker_device
+from metal_plugin.parallel.setup import choose_shard, num_local_workers, worker_device
 from metal_plugin.parallel.watch import end_rank
+from metal_plugin.tuning.tuner import model_contests, tune
 from metal_plugin.worker.backends import check_pool, checked_backend
 from metal_plugin.worker.executor import PlannedSettings, planned_settings
 from metal_plugin.worker.failures import let_requests_fail
@@ -42,7 +44,7 @@ class MetalWorker(WorkerBase):
     # Start-up
 
     def init_device(self) -> None:
-        self.backend = selected_backend()
+        self.backend, self.tuning = selected_backend(), UNTUNED
         self.features = enabled_features(self.vllm_config)
         self._failure: Exception | None = None
         self._stopped = threading.Event()
@@ -90,12 +92,27 @@ class MetalWorker(WorkerBase):
         page_sizes = specs.page_sizes(self._all_layers, self.vllm_config)[stage.start : stage.stop]
         backends = self.ranks.gather(checked_backend(self.backend, self.layers, page_sizes))
         self.backend = Backend.PORTABLE if Backend.PORTABLE in backends else self.backend
+        self.tuning = self._tune(page_sizes)
         profile = self.model_runner.profile_memory()
         profile = profile._replace(layers=self._all_layers, stage_layers=stage)
         self.plan, offered = apply_plan(
-            profile, self.backend, self._device_facts, self.vllm_config, self.ranks, self._claim
+            profile,
+            self.backend,
+            self._device_facts,
+            self.vllm_config,
+            self.ranks,
+            self._claim,
+            self.tuning,
         )
         return offered
+
+    def _tune(self, page_sizes: Sequence[tuple[int, int]]) -> Tuning:
+        """Return this Mac's choices among the kernels, and time those that it has not made yet."""
+        model = self.model_runner.require_loaded().model
+        contests = model_contests(self.backend, model, self.layers, page_sizes)
+        # Workers that share the GPU would disturb each other's timing.
+        can_time = self.backend is Backend.METAL and num_local_workers(self.vllm_config) == 1
+        return tune(contests, can_time)
 
     def planned_settings(self) -> PlannedSettings:
         """Tell `PlannedExecutor` what the plan has chosen."""
@@ -112,7 +129,9 @@ class MetalWorker(WorkerBase):
         watch_pressure(self.plan.pool, self._stopped)
         let_requests_fail(self.scheduler_config)  # A lone worker shares the scheduler's config.
         start_layer = self._stage_layers.start
-        self.model_runner.initialize_kv_cache(kv_cache_config, self.backend, start_layer)
+        self.model_runner.initialize_kv_cache(
+            kv_cache_config, self.backend, start_layer, self.tuning
+        )
         self._claim.publish(self.plan.total, is_allocated=True)
         loaded = self.model_runner.require_loaded()
         assert loaded.pool is not None

@@ -8,11 +8,13 @@ import mlx.core as mx
 from metal_plugin.cache.layers import AttentionLayer, StateLayer
 from metal_plugin.kernels import shaders
 from metal_plugin.kernels.interface import AttentionParams, PageFormat
+from metal_plugin.kernels.selfcheck.fused import check_delta_layer, check_experts, check_router
 from metal_plugin.kernels.selfcheck.pages import check_pages
 from metal_plugin.kernels.selfcheck.states import check_states
+from metal_plugin.models.fused_layers import fuse_moe
 from metal_plugin.models.sketch import sketch_module
 from metal_plugin.models.tracing import trace_model
-from tests.support.real_shapes import MODELS
+from tests.support.real_shapes import GPT_OSS_MXFP4, MODELS
 
 BLOCK_SIZE = 64
 # Gemma 2 9B has a soft cap in every layer, and a window in every other one.
@@ -77,6 +79,22 @@ def check_layer(backend, model, index, bits=0):
     if isinstance(layer, StateLayer):
         return check_states(backend, layer.layout, page_bytes)
     return check_pages(backend, layer.layout, block_size, layer.attn_variants, page_bytes)
+
+
+@functools.cache
+def real_moe(model):
+    config = GPT_OSS_MXFP4 if model == "gpt-oss-20b" else MODELS[model][0]
+    return fuse_moe(sketch_module(config, mx.bfloat16).layers[0].mlp)
+
+
+def check_fused(backend, model, kernel):
+    """Run the start-up check of a fused kernel at a model's shapes, and return its error."""
+    if kernel == "delta":
+        (layer, _), ((_, page_bytes), _) = real_layers(model)
+        return check_delta_layer(backend, layer.layout, page_bytes)
+    if kernel == "router":
+        return check_router(backend, real_moe(model).routing)
+    return check_experts(backend, real_moe(model).layout, num_rows=[2])
 
 
 def break_shader(monkeypatch, name, old, new):

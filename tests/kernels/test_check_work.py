@@ -15,7 +15,7 @@ import pytest
 from metal_plugin.backend import Backend
 from metal_plugin.cache.pool import KVPool, Placement
 from metal_plugin.kernels import shaders
-from metal_plugin.kernels.selfcheck import compare, last_block, pages
+from metal_plugin.kernels.selfcheck import compare, fused, last_block, pages
 from metal_plugin.kernels.selfcheck.every_shader import check_every_shader
 from metal_plugin.worker.backends import check_pool, checked_backend
 from tests.kernels.real_layers import REAL_MODELS, real_layers
@@ -48,7 +48,7 @@ class Work:
         monkeypatch.setattr(compare, "_delayed", lambda fence: self.count("delays") or fence)
         monkeypatch.setattr(mx, "eval", lambda *_: self.count("waits"))
         monkeypatch.setattr(mx, "async_eval", lambda *_: None)
-        for module in (compare, last_block, pages):
+        for module in (compare, fused, last_block, pages):
             monkeypatch.setattr(module, "require_close", lambda *_: self.count("waits") or 0.0)
 
     def count(self, name, amount=1):
@@ -91,4 +91,4 @@ def test_the_doctor_compiles_every_shader(monkeypatch):
     work = Work(monkeypatch)
     check_every_shader(Backend.METAL)
     files = {f"paged_{path.stem}" for path in Path(shaders.__file__).parent.glob("*.metal")}
-    assert {name for name, _ in work.variants} == files - {"paged_common"}
+    assert {name for name, _ in work.variants} == files - {"paged_common", "paged_matvec"}

@@ -12,8 +12,11 @@ from metal_plugin.backend import Backend
 from metal_plugin.kernels import shaders
 from metal_plugin.kernels.emulator.compiler import ShaderError
 from metal_plugin.kernels.emulator.kernel import EmulatedKernel
-from metal_plugin.kernels.interface import AttentionParams, PageFormat
+from metal_plugin.kernels.interface import AttentionParams, DeltaRule, PageFormat, StateFormat
 from metal_plugin.kernels.jobs import PARTITION
+from metal_plugin.kernels.moe import ExpertFormat, MatrixFormat
+from metal_plugin.kernels.selfcheck.compare import KernelMismatch
+from metal_plugin.kernels.selfcheck.fused import check_delta_layer, check_experts
 from tests.support.backends import needs_emulator
 from tests.support.pages import TOLERANCE, Contexts, attention, numpy_of
 
@@ -186,10 +189,26 @@ BARRIERS = [
 ]
 
 
+_STATE = StateFormat(
+    ((3, 128), (2, 32, 32)), (mx.float32,) * 2, DeltaRule(1, 1, 1, (mx.float32,) * 5)
+)
+_MATRIX = MatrixFormat(4, 32, "affine", has_bias=False)
+_EXPERTS = ExpertFormat(64, 32, 2, mx.float32, _MATRIX, _MATRIX, None, has_shared=False)
+FUSED_CHECKS = {
+    "delta_layer": lambda backend: check_delta_layer(backend, _STATE),
+    "experts_down": lambda backend: check_experts(backend, _EXPERTS, num_rows=[1]),
+}
+
+
 @pytest.mark.parametrize(("name", "offset"), BARRIERS)
 def test_removing_any_barrier_gives_a_wrong_answer(monkeypatch, name, offset):
     def error():
         shaders._kernel.cache_clear()
+        if name in FUSED_CHECKS:
+            try:
+                return FUSED_CHECKS[name](Backend.EMULATED)
+            except KernelMismatch:
+                return np.nan
         layout = PageFormat(3, 64, 64, mx.float32)
         contexts = Contexts(Backend.EMULATED, layout, 16, [(2 * PARTITION + 5, 1)], 0)
         return contexts.attention_error(AttentionParams(9, 0.125))

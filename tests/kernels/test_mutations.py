@@ -11,7 +11,13 @@ import pytest
 
 from metal_plugin.kernels import shaders
 from metal_plugin.kernels.selfcheck.compare import TOLERANCE, KernelMismatch
-from tests.kernels.real_layers import REAL_MODELS, break_shader, check_layer, real_layers
+from tests.kernels.real_layers import (
+    REAL_MODELS,
+    break_shader,
+    check_fused,
+    check_layer,
+    real_layers,
+)
 from tests.support.backends import SHADERS
 
 # Each layer is a model, the index of one of its kinds of layer, and the bits of its cache.
@@ -29,6 +35,14 @@ LAYERS = {
     "soft cap": ("Gemma 2 9B", 1),
     "latent": ("Kimi-K2", 0),
     "latent 8 bits": ("Kimi-K2", 0, 8),
+}
+# Each of these is a model and one of its fused kernels.
+FUSED = {
+    "fused delta": ("Qwen3.5-27B", "delta"),
+    "softmax first": ("Qwen3.5-35B-A3B", "router"),
+    "softmax last": ("gpt-oss-20b", "router"),
+    "affine": ("Qwen3.5-35B-A3B", "experts"),
+    "mxfp4": ("gpt-oss-20b", "experts"),
 }
 WINDOWS = ("window 128", "window 1024", "window 4096")
 QUANTIZED = ("8 bits", "4 bits")
@@ -114,6 +128,63 @@ MUTATIONS = {
             "delta",
         ),
     },
+    "delta_layer": {
+        name: (old, new, "fused delta")
+        for name, (old, new) in {
+            "never stores its state": ("after >= 0 && 32", "false && 32"),
+            "never stores its window": ("if (after >= 0) {", "if (false) {"),
+            "never loads its state": ("before >= 0 &&", "false &&"),
+            "never loads its window": ("before < 0 ?", "true ?"),
+            "reads block 0 for zeros": ("before >= 0 &&", ""),
+            "stores in block 0": ("after >= 0 && 32", "32"),
+            "taps reversed": ("channel * TAPS + i", "channel * TAPS + TAPS - 1 - i"),
+            "no SiLU": ("T(sum / (1.0f + precise::exp(-sum)))", "T(sum)"),
+            "no dt_bias": (" + constants[HEADS + head]", ""),
+            "one head's decay": ("decays[step * GROUP + row / VALUE_SIZE]", "decays[step * GROUP]"),
+            "no beta": (" * beta;", ";"),
+            "queries not scaled": ("float(KEY_SIZE) : 1.0f", "1.0f : 1.0f"),
+            "no norm's weight": (" * constants[2 * HEADS + dim]", ""),
+            "no barrier": ("threadgroup_barrier(mem_flags::mem_threadgroup);", ""),
+        }.items()
+    },
+    "route": {
+        "tie goes to the lower": (
+            "simd_max(best == top ? float(best_id) : 0.0f)",
+            "-simd_max(best == top ? -float(best_id) : -1e4f)",
+            "softmax first",
+            "softmax last",
+        ),
+        "one expert again and again": ("== winner ?", "== -1 ?", "softmax first"),
+        "not normalised": ("NORMALIZE ?", "false ?", "softmax first", "softmax last"),
+        "overflows": ("peak = simd_max(peak);", "peak = 0.0f;", "softmax first"),
+        "one row's logits": ("row * EXPERTS + ", "", "softmax first"),
+        "never the last expert": ("< EXPERTS &&", "< EXPERTS - 1 &&", "softmax first"),
+    },
+    "experts_up": {
+        "the wrong expert": ("expert_ids[choice]", "expert_ids[0]", "affine"),
+        "one row's input": ("long(choice / TOP_K) * HIDDEN", "0", "affine"),
+        "gate and up swapped": ("gate_words, gate_scales", "up_words, gate_scales", "affine"),
+        "no bias": ("HAS_BIAS ? float(up_bias", "false ? float(up_bias", "mxfp4"),
+        "no clamp": ("gate > limit ? limit : gate", "gate", "mxfp4"),
+        "no 1 added": (": up) + 1.0f", ": up)", "mxfp4"),
+    },
+    "experts_down": {
+        "the wrong expert": ("expert_ids[choice]", "expert_ids[0]", "affine"),
+        "equal weights": (" * float(weights[choice])", " / float(TOP_K)", "affine"),
+        "drops an expert": ("other = 0", "other = 1", "affine"),
+        "no shared expert": ("if (HAS_SHARED)", "if (false)", "affine"),
+        "one row's shared gate": ("shared_gate[row]", "shared_gate[0]", "affine"),
+        "no bias": ("HAS_BIAS ?", "false ?", "mxfp4"),
+        "no barrier": ("threadgroup_barrier(mem_flags::mem_threadgroup);", "", "affine"),
+    },
+    "matvec": {
+        "no bias": (" + input_sum * float(biases[group])", "", "affine"),
+        "one scale for a row": (" + start / GROUP", "", "affine"),
+        "the first chunks only": ("start += CHUNK * 32", "start += SIZE", "affine"),
+        "half a chunk's words": ("chunk[i / PER_WORD]", "chunk[0]", "affine"),
+        "no sign": ("(code & 8u) << 12 | ", "", "mxfp4"),
+        "drops the last chunk": ("start < SIZE;", "start < SIZE / 512 * 512;", "mxfp4"),
+    },
     "read_state": {
         "always zeros": ("block >= 0", "false", "delta"),
         "ones for zeros": ("T(0.0f)", "T(1.0f)", "delta"),
@@ -146,6 +217,7 @@ ORDINARY = {
     "attend: no soft cap: soft cap",
     "attend: window one too long: window 128",
     "delta: never stores its state: delta",
+    "route: tie goes to the lower: softmax first",
 }
 
 
@@ -156,6 +228,12 @@ def _cases():
                 name = f"{shader}: {fault}: {layer}"
                 marks = () if name in ORDINARY else pytest.mark.slow
                 yield pytest.param(shader, old, new, layer, id=name, marks=marks)
+
+
+def check(backend, layer):
+    if layer in FUSED:
+        return check_fused(backend, *FUSED[layer])
+    return check_layer(backend, *LAYERS[layer])
 
 
 def test_every_shader_is_broken_in_five_ways():
@@ -171,7 +249,7 @@ def test_every_shader_is_broken_in_five_ways():
 def test_the_check_catches(monkeypatch, record_property, backend, shader, old, new, layer):
     break_shader(monkeypatch, shader, old, new)
     with pytest.raises(KernelMismatch) as caught:
-        check_layer(backend, *LAYERS[layer])
+        check(backend, layer)
     error = float(re.search(r"off by (\S+)", str(caught.value))[1])
     assert not error < 2 * TOLERANCE  # The negation also accepts an error of NaN.
     record_property("error", error)
@@ -187,4 +265,13 @@ def test_rounding_stays_far_below_the_tolerance(record_property, backend, model,
     layers, _ = real_layers(model, bits)
     error = max(check_layer(backend, model, index, bits) for index in range(len(layers)))
     record_property("error", f"{error:.4f}")
+    # MLX's unfused attention, which Gemma 4's heads of 512 take, rounds the scores to bfloat16.
+    assert error <= TOLERANCE / (2.5 if model == "Gemma 4 31B" else 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", SHADERS)
+@pytest.mark.parametrize("layer", FUSED)
+def test_rounding_stays_far_below_it_in_the_fused_kernels(record_property, backend, layer):
+    record_property("error", f"{(error := check(backend, layer)):.4f}")
     assert error <= TOLERANCE / 3

@@ -29,6 +29,7 @@ def traced_steps(folder):
     places = [Placement(0, index % 2, 2**16) for index in range(len(model.layers))]
     pool = KVPool(Backend.METAL, 16, [64], model.layers, places)
     storage, block_tables = pool.storage, np.arange(1, 11, dtype=np.int32).reshape(2, 5)
+    storage.submit_early = lambda wait: None  # An export cannot evaluate anything.
     slabs = list(storage.slabs.values())
 
     def steps(fence, *arrays):

@@ -8,7 +8,7 @@ import pytest
 from metal_plugin.input_batch import Span
 from metal_plugin.kernels import jobs
 from metal_plugin.kernels.interface import AttentionParams, DeltaRule, PageFormat, StateFormat
-from metal_plugin.kernels.jobs import PARTITION
+from metal_plugin.kernels.jobs import MAX_TAIL_TOKENS, PARTITION
 from metal_plugin.kernels.metadata import StateIndices
 from metal_plugin.kernels.storage import make_storage
 from tests.support.backends import BACKENDS, SHADERS
@@ -68,7 +68,8 @@ def test_attention(backend, case):
         [(0, 1)],
         [(PARTITION - 2, 1), (PARTITION - 1, 1), (PARTITION, 1), (block_size - 1, 1)],
         [(PARTITION - 4, 8), (2 * PARTITION + 17, 8), (3, 1), (50, 35)],
-        *(random_extents(rng, block_size, 5) for _ in range(2)),
+        [(3, 1), (7, 9), (20, MAX_TAIL_TOKENS + 1)],
+        random_extents(rng, block_size, 5),
     ]
     for seed, extents in enumerate(batches):
         error = Contexts(backend, layout, block_size, extents, seed).attention_error(attn_params)
@@ -120,7 +121,7 @@ def test_decode_jobs_leave_the_cached_table_unchanged():
     for position in (5, 6):
         attn_metadata = build_attn_metadata([Span(position, 1, block_tables, 0)], 16)
         assert jobs.decode_jobs(attn_metadata, 0, 2).table[2].item() == position
-    assert jobs._partitioned(((1, 1, 0, 0),), PARTITION).table[2] == 0
+    assert jobs._partitioned(((1, 1, 0, 0),), PARTITION, 0, 0).table[2] == 0
     assert jobs._partitioned.cache_info().misses == 1
 
 

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from metal_plugin.kernels import pieces
+from metal_plugin.kernels import pieces, prefill
 from metal_plugin.kernels.interface import AttentionParams, PageFormat
 from tests.support.backends import BACKENDS
 from tests.support.pages import Contexts
@@ -17,7 +17,7 @@ def test_the_twin_on_a_gpu_bounds_the_scores_that_mlx_holds(monkeypatch, head_si
     monkeypatch.setattr(mx, "default_device", lambda: mx.gpu)
     layout = PageFormat(2, head_size, head_size, mx.bfloat16)
     num_scores = 8 * pieces._max_pairs(layout, AttentionParams(8, 1.0), holds_scores=True)
-    assert (num_scores > pieces.MAX_SCORES) == is_fused
+    assert (num_scores > prefill.MAX_SCORES) == is_fused
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -32,7 +32,7 @@ def test_pieces_are_bounded_and_give_the_same_result(monkeypatch, backend, windo
 
     calls, attend = [], pages.attend
     monkeypatch.setattr(pages, "attend", lambda *args: calls.append(args[1]) or attend(*args))
-    monkeypatch.setattr(pieces, "MAX_MULTIPLIES", max_pairs * 6 * 32)
+    monkeypatch.setattr(prefill, "MAX_MULTIPLIES", max_pairs * 6 * 32)
     in_pieces = pieces.attend_in_pieces(pages, queries, contexts.attn_metadata, attn_params, None)
     np.testing.assert_allclose(np.array(in_pieces), np.array(whole), atol=1e-5)
     assert len(calls) > 1

@@ -99,7 +99,7 @@ def test_all_decodes_of_a_recurrent_layer_are_one_call(checkpoint, monkeypatch):
         monkeypatch.setattr(
             recurrent.StateCache,
             "opened",
-            lambda c, spans, **kwargs: sizes.append(len(spans)) or opened(c, spans, **kwargs),
+            lambda c, part, *args: sizes.append(len(part.spans)) or opened(c, part, *args),
         )
         running.generate([prompt(length, length) for length in range(2, 7)], max_tokens=3)
         layers = sum(not isinstance(x, AttentionLayer) for x in running.model.layers)

@@ -29,7 +29,7 @@ def divide():
 def test_architecture(divide, name, record_property):
     verdicts = divide(name)
     for kind, verdict in verdicts.items():
-        record_property(kind, verdict)
+        record_property(kind, str(verdict))
     assert "pipeline" in verdicts
     for kind, verdict in verdicts.items():
         if "refused" in read_page().get(name, {}):

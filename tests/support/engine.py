@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -109,8 +109,13 @@ class Engine:
 
 
 @contextmanager
-def engine(folder, backend="portable", record=True, **options):
-    with mock.patch.dict(os.environ, METAL_PLUGIN_BACKEND=str(backend)):
+def engine(folder, backend="portable", record=True, tuning=None, **options):
+    """With `tuning`, the engine uses that in place of the tuner's choices."""
+    tune = mock.patch("metal_plugin.worker.worker.tune", lambda *_: tuning)
+    with (
+        mock.patch.dict(os.environ, METAL_PLUGIN_BACKEND=str(backend)),
+        tune if tuning else nullcontext(),
+    ):
         llm = LLM(str(folder), **DEFAULTS | options)
     try:
         running = Engine(llm, folder)

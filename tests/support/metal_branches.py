@@ -99,7 +99,9 @@ def make_pool(model, backend=Backend.METAL):
         for layer in model.layers
     ]
     places = [Placement(0, slab, size) for slab, size in enumerate(sizes)]
-    return KVPool(backend, 1 + 3 * _BLOCKS_PER_SEQ, [_BLOCK_SIZE], model.layers, places)
+    pool = KVPool(backend, 1 + 3 * _BLOCKS_PER_SEQ, [_BLOCK_SIZE], model.layers, places)
+    pool.storage.submit_early = lambda wait: None  # Nothing can be evaluated without Metal.
+    return pool
 
 
 def chunks_of(seq):

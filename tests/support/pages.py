@@ -9,6 +9,7 @@ from metal_plugin.input_batch import InputBatch, Span
 from metal_plugin.kernels.emulator.kernel import EmulatedKernel, Meter
 from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.storage import make_storage
+from metal_plugin.kernels.tuning import UNTUNED
 
 TOLERANCE = {mx.float32: 2e-5, mx.float16: 4e-3, mx.bfloat16: 3e-2}
 
@@ -68,7 +69,7 @@ class Contexts:
     the cache should return them.
     """
 
-    def __init__(self, backend, layout, block_size, extents, seed):
+    def __init__(self, backend, layout, block_size, extents, seed, tuning=UNTUNED):
         self.layout, self.block_size = layout, block_size
         self.rng = np.random.default_rng(seed)
         extents = sorted(extents, key=lambda extent: extent[1])
@@ -76,7 +77,7 @@ class Contexts:
             -(-(position + query_len) // block_size) for position, query_len in extents
         ]
         num_blocks = sum(blocks_per_seq) + 2
-        self.storage = make_storage(backend, num_blocks)
+        self.storage = make_storage(backend, num_blocks, tuning)
         self.pages = self.storage.pages(0, layout.token_bytes * block_size, layout, block_size)
         everything = Span(0, num_blocks * block_size, [np.arange(num_blocks, dtype=np.int32)], 0)
         self._write(everything, *(x * np.nan for x in self._draw_kv(everything.query_len)))

@@ -108,6 +108,21 @@ _KIMI_K2 = config_for(
     max_position_embeddings=131072,
 )
 
+QWEN_30B = FOUR_BITS | config_for(
+    "qwen3_moe",
+    vocab_size=151936,
+    hidden_size=2048,
+    moe_intermediate_size=768,
+    num_hidden_layers=48,
+    num_attention_heads=32,
+    num_key_value_heads=4,
+    head_dim=128,
+    num_experts=128,
+    num_experts_per_tok=8,
+)
+# Its experts are published in this format, which is here given to its other weights too.
+GPT_OSS_MXFP4 = _GPT_OSS_20B | {"quantization": {"group_size": 32, "bits": 4, "mode": "mxfp4"}}
+
 # name: (config, billions of parameters as published)
 MODELS = {
     "Qwen3-4B": (_QWEN_4B | FOUR_BITS, 4.0),

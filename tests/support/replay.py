@@ -1,8 +1,8 @@
 """Replays a traced graph under the rule by which MLX's Metal backend holds memory.
 
-A command buffer keeps the inputs of its operations until it completes. It is committed after 50
-operations or 50 Mi bound elements, and the host encodes until more than ten are in flight. The
-replay assumes the worst: the GPU finishes a buffer only when the host has to wait for it.
+A command buffer keeps the inputs of its operations until it completes. It is committed at a
+submission or at its limits, and the host encodes until more than ten are in flight. The replay
+assumes the worst: the GPU finishes a buffer only when the host has to wait for it.
 """
 
 import math
@@ -11,20 +11,22 @@ from unittest import mock
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models import gated_delta
 
 from metal_plugin.backend import Backend
 from metal_plugin.cache.pool import KVPool, Placement
 from metal_plugin.forward_context import ForwardContext
 from metal_plugin.input_batch import InputBatch, Span
 from metal_plugin.interception import watching
-from metal_plugin.layers import recurrent
+from metal_plugin.layers.submission import COMMAND_BUFFER_LIMITS
 from tests.support.dry import VIEWS, dry_device
 
-MAX_OPS, MAX_ELEMENTS, MAX_IN_FLIGHT = 50, 50 * 2**20, 10
+MAX_OPS, MAX_MI_ELEMENTS = COMMAND_BUFFER_LIMITS.values()
+MAX_IN_FLIGHT = 10
 # These write over an input of the same size, if nothing else holds it.
 IN_PLACE = {"Add", "Subtract", "Multiply", "Divide", "Sigmoid", "Tanh", "Exp", "Power", "Softmax"}
-WAIT = "ArcTan"  # No model uses this operation, so it marks where the host waits for the GPU.
+# No model uses these operations. They mark where the host submits, where it submits and waits for
+# the previous submission, and where it waits for everything.
+SUBMIT, SUBMIT_AND_WAIT, WAIT = "ArcSin", "ArcCos", "ArcTan"
 
 
 def peak_bytes(events):
@@ -42,6 +44,7 @@ def peak_bytes(events):
         uses.update({owner[name] for name, *_ in node["inputs"] if node["name"] not in VIEWS})
 
     live, in_flight, held, num_ops, peak = set(), deque(), set(), 0, 0
+    is_counted, num_new = deque(), 0  # The latter counts the buffers of the current submission.
     for node in (node for node in nodes if node["name"] not in VIEWS):
         inputs = {owner[name] for name, *_ in node["inputs"]}
         uses.subtract(inputs)
@@ -52,21 +55,19 @@ def peak_bytes(events):
         live |= {name for name, *_ in node["outputs"]}
         peak = max(peak, sum(size[name] for name in live))
         held, num_ops = held | inputs, num_ops + 1
-        if num_ops > MAX_OPS or sum(elements[name] for name in held) > MAX_ELEMENTS:
+        is_full = num_ops > MAX_OPS or sum(elements[name] for name in held) >> 20 > MAX_MI_ELEMENTS
+        if is_full or node["name"] in (SUBMIT, SUBMIT_AND_WAIT):
             in_flight.append(held)
-            held, num_ops = set(), 0
-        if node["name"] == WAIT:
-            in_flight, held, num_ops = deque(), set(), 0
-        if len(in_flight) > MAX_IN_FLIGHT:
-            in_flight.popleft()
+            is_counted.append(is_full)  # MLX does not count a buffer that a submission has ended.
+            held, num_ops, num_new = set(), 0, num_new + 1
+        num_kept = {SUBMIT_AND_WAIT: num_new, WAIT: 0}.get(node["name"], len(in_flight))
+        while len(in_flight) > num_kept or sum(is_counted) > MAX_IN_FLIGHT:
+            in_flight.popleft(), is_counted.popleft()
+        if node["name"] in (SUBMIT, SUBMIT_AND_WAIT, WAIT):
+            held, num_ops, num_new = set(), 0, 0
         if not held:
             live = {x for x in live if uses[x] or any(x in buffer for buffer in (held, *in_flight))}
     return peak
-
-
-def _delta_kernel(q, k, v, g, beta, state=None, mask=None):
-    """On Metal the gated delta rule is one kernel, and on a CPU a loop over the tokens."""
-    return mx.softmax(mx.depends(v, [q, k, g, beta]), -1), mx.softmax(state, -1)
 
 
 def prefill_peak(model, num_tokens, wait_after_blocks=False):
@@ -83,15 +84,23 @@ def prefill_peak(model, num_tokens, wait_after_blocks=False):
             return mx.arctan(output[0]), *output[1:]
         return mx.arctan(output)
 
+    def mark_submission(wait):
+        launcher = pool.storage.launcher
+        marker = (mx.arccos if wait else mx.arcsin)(launcher.fence.view(mx.float32))
+        launcher.fence = marker.view(mx.uint32)
+        submitted.append(launcher.fence)
+
     def step(token_ids):
         context = ForwardContext(skip_compiled=True)
-        return model.forward(InputBatch.pack([span], token_ids, [0]), pool, context)
+        output = model.forward(InputBatch.pack([span], token_ids, [0]), pool, context)
+        return *submitted, output
+
+    pool.storage.submit_early, submitted = mark_submission, []
 
     mx.disable_compile()  # The exporter cannot describe compiled kernels.
     try:
         with (
             dry_device(),
-            mock.patch.multiple(gated_delta, **dict.fromkeys(recurrent.DELTA_RULES, _delta_kernel)),
             mock.patch.object(mx, "contiguous", lambda x: mx.softmax(x, -1)),
             watching((block, mark_wait) for block in model.module.layers if wait_after_blocks),
         ):

@@ -3,6 +3,7 @@
 import json
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.utils import _get_classes
 
@@ -48,6 +49,11 @@ def write(folder, config, weights):
     return folder
 
 
-def save(folder, model_type, **changes):
+def save(folder, model_type, quantized=None, **changes):
+    """`quantized` has arguments of `nn.quantize`."""
     config = config_for(model_type, **changes)
-    return write(folder, config, dict(tree_flatten(build(config).parameters())))
+    model = build(config)
+    if quantized:
+        nn.quantize(model, **quantized)
+        config["quantization"] = quantized
+    return write(folder, config, dict(tree_flatten(model.parameters())))

@@ -1,31 +1,20 @@
 """What a decode step asks of a Mac: its kernel launches, and its waits."""
 
+import os
+from types import SimpleNamespace
 from unittest import mock
 
-import mlx.core as mx
 import pytest
-from mlx_lm.models.cache import make_prompt_cache
 
+from metal_plugin.kernels.tuning import ALL_FUSED
+from metal_plugin.layers.submission import COMMAND_BUFFER_LIMITS
+from metal_plugin.platform.config import _enlarge_command_buffers
 from metal_plugin.worker.async_output import AsyncOutput
 from tests.support.architectures import config_for
-from tests.support.dry import decoding, dry_device, dry_engine, hollow_module, in_export
+from tests.support.dry import decoding, dry_device, dry_engine, in_export, mlx_lm_launches
 from tests.support.real_shapes import MODELS
 
 QWEN3, HYBRID = (MODELS[name][0] for name in ("Qwen3-4B", "Qwen3.5-27B"))
-
-
-def mlx_lm_launches(device, config, context):
-    """Its leanest loop: plain caches, and no log-probabilities."""
-    model = hollow_module(config)
-    cache, tokens = make_prompt_cache(model), [mx.ones((1, context), mx.int32)]
-
-    def step():
-        tokens.append(mx.argmax(model(tokens.pop(), cache=cache)[:, -1:], axis=-1))
-        device.submit(tokens[-1])
-
-    step()
-    step()
-    return device.launches(step)
 
 
 def test_one_stream_launches_fewer_kernels_than_mlx_lm():
@@ -50,6 +39,38 @@ def test_launches_do_not_grow_with_the_streams(config):
 
     for few, many in in_export(count):
         assert few == many and few.total() > 36 * 10
+
+
+def test_the_fused_kernels_halve_the_launches_of_a_mixture_of_experts():
+    def count():
+        config = MODELS["Qwen3.5-35B-A3B"][0]
+        with dry_device() as device, dry_engine(config, ALL_FUSED) as running:
+            return [device.launches(decoding(running, n, 600, temperature=0)) for n in (1, 4)]
+
+    for launches in in_export(count):
+        assert 40 * 10 < launches.total() <= 900 and not launches["Arange"]
+
+
+def test_a_deep_model_is_submitted_while_it_is_built():
+    def check():
+        with dry_device() as device, dry_engine(QWEN3) as running:
+            step = decoding(running, 1, 20, temperature=0)
+            device.events.clear()
+            step()
+            assert [kind for kind, _ in device.events] == ["submit"] * (36 // 8 + 1) + ["wait"]
+
+    in_export(check)
+
+
+def test_only_a_text_generator_gets_larger_command_buffers():
+    def limits(runner_type):
+        model_config = SimpleNamespace(runner_type=runner_type, is_encoder_decoder=False)
+        _enlarge_command_buffers(SimpleNamespace(model_config=model_config))
+        return [os.environ.get(name) for name in COMMAND_BUFFER_LIMITS]
+
+    with mock.patch.dict(os.environ, METAL_PLUGIN_BACKEND="metal", MLX_MAX_MB_PER_BUFFER="7"):
+        assert limits("generate") == ["1000", "7"]
+        assert limits("pooling") == [None, "7"]
 
 
 SETTINGS = [

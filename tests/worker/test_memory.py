@@ -15,7 +15,7 @@ from vllm import EngineArgs, SamplingParams
 from vllm.exceptions import VLLMValidationError
 
 from metal_plugin.arrays import weight_bytes
-from metal_plugin.kernels import jobs, pieces
+from metal_plugin.kernels import jobs, prefill
 from metal_plugin.loader import ModelLoader
 from metal_plugin.memory import device, pressure
 from metal_plugin.models.checkpoint import open_checkpoint
@@ -139,7 +139,7 @@ def test_16_requests_on_one_cached_prefix_stay_within_the_plan(
     """A context takes 32 MiB in one layer, so 16 copies at once would be 512 MiB."""
     heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
     folder = checkpoint("llama", num_hidden_layers=1, max_position_embeddings=4200, **heads)
-    monkeypatch.setattr(pieces, "MAX_SCORES", 2**21)  # Otherwise the room for scores would do.
+    monkeypatch.setattr(prefill, "MAX_SCORES", 2**21)  # Otherwise the room for scores would do.
     options = {"max_model_len": 4200, "max_num_batched_tokens": 256}
     with engine(folder, backend, record=False, **options) as running:
         prefix = prompt(0, 4096)

@@ -2,19 +2,18 @@
 
 import itertools
 import time
-from collections.abc import Callable
 
 import mlx.core as mx
 import numpy as np
 
 from metal_plugin.backend import Backend, selected_backend
 from metal_plugin.cli.mac_report.checks import NO_GPU, Outcome, verdict
-from metal_plugin.input_batch import InputBatch, Span
-from metal_plugin.interception import replace_function
-from metal_plugin.kernels.attention import mlx_has_fused_prefill
+from metal_plugin.input_batch import Span
+from metal_plugin.interception import function_replaced
 from metal_plugin.kernels.interface import AttentionParams, PageFormat
-from metal_plugin.kernels.metadata import AttentionMetadata
+from metal_plugin.kernels.metadata import of_spans
 from metal_plugin.kernels.pieces import attend_in_pieces
+from metal_plugin.kernels.prefill import mlx_has_fused_prefill
 from metal_plugin.kernels.storage import make_storage
 
 _HEAD_SIZES = (16, 32, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256, 512)
@@ -24,7 +23,7 @@ _TOLERANCE = 0.03  # This is relative to the largest value, and allows for bfloa
 # may take half of that, since the next one can share its command buffer.
 _MAX_PIECE_SECONDS = 2.5
 _BLOCK_SIZE = 64
-# The first two kinds of prefill go to MLX's fused kernel, and the others to attend.metal.
+# The first three kinds of prefill go to MLX's attention, and the others to attend.metal.
 _PREFILLS = {
     "heads of 128": (PageFormat(8, 128, 128, mx.bfloat16), AttentionParams(32, 0.1)),
     "heads of 256": (PageFormat(4, 256, 256, mx.bfloat16), AttentionParams(16, 0.1)),
@@ -117,25 +116,21 @@ def _piece_seconds(
     num_blocks = -(-seq_len // _BLOCK_SIZE)
     storage = make_storage(backend, num_blocks)
     pages = storage.pages(0, layout.token_bytes * _BLOCK_SIZE, layout, _BLOCK_SIZE)
-    attend: Callable[..., mx.array] = pages.attend
     seconds: list[float] = []
 
-    def timed_attend(*arguments: object) -> mx.array:
+    def run_timed(*arrays: mx.array) -> None:
         started = time.perf_counter()
-        mx.eval(output := attend(*arguments))
+        mx.eval(arrays)
         seconds.append(time.perf_counter() - started)
-        return output
 
-    replace_function(pages, "attend", timed_attend)
     # A latent layer's queries come in float32, and end with their rotary part.
     query_size = layout.head_size + attn_params.latent * layout.head_size_v
     dtype = mx.float32 if attn_params.latent else layout.dtype
     mx.eval(queries := mx.random.normal((query_len, attn_params.num_heads, 1, query_size), dtype))
     span = Span(seq_len - query_len, query_len, [np.arange(num_blocks, dtype=np.int32)], 0)
-    batch = InputBatch.pack([span], mx.zeros(query_len, mx.int32), [0])
     for _ in range(2):  # The first pass compiles the kernels.
         seconds.clear()
-        attend_in_pieces(
-            pages, queries, AttentionMetadata(batch, 0, _BLOCK_SIZE), attn_params, None
-        )
+        with function_replaced(mx, "async_eval", run_timed):  # Each piece is submitted by itself.
+            attn_metadata = of_spans([span], _BLOCK_SIZE)
+            run_timed(attend_in_pieces(pages, queries, attn_metadata, attn_params, None))
     return seconds

@@ -16,6 +16,7 @@ from metal_plugin.features.multimodal.embeddings import ImageEmbeddings, accept_
 from metal_plugin.features.multimodal.per_sequence import ImageBatch, accept_images_per_sequence
 from metal_plugin.forward_context import ForwardContext
 from metal_plugin.input_batch import InputBatch, MmPrefixRange
+from metal_plugin.interception import ModuleCall, Order, intercept
 from metal_plugin.models.families.vision import VISION_FAMILIES, num_deepstack_layers
 from metal_plugin.models.hf_config import saved_config
 from metal_plugin.models.seam import DecoderModel, Tier
@@ -48,6 +49,19 @@ class _Prompt:
     mrope_positions: np.ndarray | None
 
 
+def _run_block_by_block(tower: nn.Module) -> None:
+    """Wait for each block's output, or command buffers would hold many blocks' activations."""
+
+    def finish(block: ModuleCall, *args: object, **kwargs: object) -> object:
+        mx.eval(output := block(*args, **kwargs))
+        return output
+
+    lists = [v for module in tower.modules() for v in module.values() if isinstance(v, list)]
+    stacks = [items for items in lists if all(isinstance(item, nn.Module) for item in items)]
+    for block in max(stacks, key=len, default=[]):
+        intercept(block, finish, Order.FEATURE)
+
+
 class Images(LoadedFeature):
     def __init__(self, tower: nn.Module, model: DecoderModel, model_config: ModelConfig) -> None:
         self._tower, self.modules = tower, [tower]
@@ -63,6 +77,7 @@ class Images(LoadedFeature):
             mrope.accept_spatial_positions(model.module, rope_parameters["mrope_section"])
         if model.tier is Tier.PER_SEQUENCE:
             accept_images_per_sequence(model, model_config.uses_mrope)
+        _run_block_by_block(tower)
         self._prompts: dict[str, _Prompt] = {}  # Only the requests that have images are here.
         self._encoder_cache: dict[str, mx.array] = {}
 

@@ -23,7 +23,7 @@ class PacedSpeculator(Speculator):
         self, drafter: Drafter, target_layers: Sequence[Layer], vllm_config: VllmConfig
     ) -> None:
         self.drafter, self.modules, self.layers = drafter, drafter.modules, drafter.layers
-        self._vllm_config = vllm_config
+        self._vllm_config, self.reads_hidden_states = vllm_config, bool(drafter.modules)
         layers = (*target_layers, *drafter.layers)
         self._has_recurrent_layers = any(isinstance(layer, StateLayer) for layer in layers)
         self._states: dict[str, DraftState] = {}

@@ -8,7 +8,7 @@ import numpy as np
 from metal_plugin.backend import Backend
 from metal_plugin.kernels.attention import can_fuse_write, decode_query_lens, merge_launch
 from metal_plugin.kernels.interface import AttentionParams, PageFormat, Pages, Storage
-from metal_plugin.kernels.jobs import PREFILL_TOKENS, keys_per_partition
+from metal_plugin.kernels.jobs import MAX_TAIL_TOKENS, PREFILL_TOKENS, keys_per_partition
 from metal_plugin.kernels.metadata import shader_ints
 from metal_plugin.kernels.portable import PortablePages
 from metal_plugin.kernels.selfcheck.attention_inputs import AttentionSteps, make_span
@@ -21,11 +21,15 @@ from metal_plugin.kernels.selfcheck.compare import (
 )
 from metal_plugin.kernels.slabs import ShaderStorage
 from metal_plugin.kernels.storage import make_storage
+from metal_plugin.kernels.tuning import Tuning
 
 # The far edge of a window or a block is checked only if it is at most this many tokens away, which
 # bounds the time and the memory of the check.
 _MAX_REACH = 8192
-_PREFILL_LEN = PREFILL_TOKENS + 3  # A prefill of this length has one whole job and a partial one.
+_TAIL_LEN = (
+    PREFILL_TOKENS + 3
+)  # A tail of this length has several tiles of rows, and a partial one.
+_PREFILL_LEN = MAX_TAIL_TOKENS + 3  # A prefill of this length is too long to be a tail.
 _SHORT_CONTEXT = 5  # The number of tokens that the short sequence has before each step.
 # merge.metal is checked on this many partitions, which is more than a SIMD group has lanes.
 _NUM_PARTITIONS = 35
@@ -52,6 +56,27 @@ def check_pages(
     errors = [compare_steps(backend, steps, cache, twin, str(layout))]
     errors += [_check_merge(storage, layout, attn_params) for attn_params in attn_variants]
     return max(errors)
+
+
+def check_prefill(
+    backend: Backend,
+    layout: PageFormat,
+    attn_params: AttentionParams,
+    block_size: int,
+    page_bytes: int,
+    tuning: Tuning,
+) -> float:
+    """Check a tail and a longer prefill under `tuning`. Return and raise as `check_pages` does."""
+    position = min(attn_params.sliding_window, _MAX_REACH) + _SHORT_CONTEXT
+    num_blocks = (position + _PREFILL_LEN) // block_size + 1
+    block_table, make = np.arange(num_blocks, dtype=np.int32), AttentionSteps(layout, block_size)
+    steps = [make.write([make_span(block_table, 0, position)])]
+    for query_len in (_TAIL_LEN, _PREFILL_LEN):
+        steps.append(make.attend([make_span(block_table, position, query_len)], attn_params))
+    storage = make_storage(backend, num_blocks, tuning)
+    cache: Cache[Pages] = Cache(storage, storage.pages(0, page_bytes, layout, block_size))
+    twin = twin_pages(layout, block_size, num_blocks)
+    return compare_steps(backend, steps, cache, twin, str(layout))
 
 
 def twin_pages(layout: PageFormat, block_size: int, num_blocks: int) -> Cache[Pages]:
@@ -82,7 +107,7 @@ def _steps(
     last_position = max(boundary, block_size + 1 if block_size <= _MAX_REACH else 0)
 
     # Block 0 is left empty and block 1 is for a copy. The others are used in descending order.
-    num_short = (_SHORT_CONTEXT + _PREFILL_LEN) // block_size + 1
+    num_short = (_SHORT_CONTEXT + _TAIL_LEN) // block_size + 1
     num_blocks = 2 + num_short + (last_position + _PREFILL_LEN) // block_size + 1
     short, long = np.split(np.arange(num_blocks - 1, 1, -1, dtype=np.int32), [num_short])
     make = AttentionSteps(layout, block_size)
@@ -110,7 +135,10 @@ def _steps(
                 steps.append(make.gather(spans))
         # A prefill has no partitions, so it needs a long context only to reach a window's edge.
         position = boundary - 1 if 0 < attn_params.sliding_window <= window else _SHORT_CONTEXT
-        spans = [decode, make_span(long, position, _PREFILL_LEN)]
+        spans = [
+            make_span(short, _SHORT_CONTEXT, _TAIL_LEN),
+            make_span(long, position, _PREFILL_LEN),
+        ]
         steps.append(make.attend(spans, attn_params))
     # If the first write or the copy comes late in a replay, these keys are read back instead.
     return [*steps, make.write(read_back)], num_blocks

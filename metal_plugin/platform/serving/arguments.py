@@ -9,10 +9,12 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
+from vllm.config import SchedulerConfig
 from vllm.logger import configure_logging_from_args
 
 from metal_plugin.log import logger
 from metal_plugin.network import LOOPBACK
+from metal_plugin.options import SHARE
 from metal_plugin.platform.process import interrupt_start_up
 from metal_plugin.platform.serving.config_file import honour_config_file
 from metal_plugin.platform.serving.network import report_host
@@ -36,10 +38,12 @@ def configure_parser(parser: ArgumentParser) -> None:
             "metal_plugin.platform.serving.streams.Streams",
             "metal_plugin.platform.serving.vitals.Vitals",
         ],
-        # With vLLM's defaults for these two, a flag that was left out could not be told from
+        # With vLLM's defaults for these four, a flag that was left out could not be told from
         # one that the user turned off. None marks a flag that was left out.
         enable_auto_tool_choice=None,
         reasoning_parser=None,
+        long_prefill_token_threshold=None,
+        prefill_schedule_interval=None,
     )
     original_parse = parser.parse_known_args
 
@@ -48,6 +52,7 @@ def configure_parser(parser: ArgumentParser) -> None:
     ) -> tuple[Namespace, list[str]]:
         is_serve = parser.prog.endswith(" serve")
         parsed, unknown = original_parse(args, namespace)
+        _leave_sharing_to_plan(parsed, is_served=is_serve or args != [])
         # vLLM also parses an empty command line with a second parser, only to learn the
         # defaults. No model is inspected for that.
         if not unknown and (is_serve or args != []):
@@ -61,6 +66,16 @@ def configure_parser(parser: ArgumentParser) -> None:
         return parsed, unknown
 
     parser.parse_known_args = parse_known_args  # type: ignore[assignment]
+
+
+def _leave_sharing_to_plan(args: Namespace, is_served: bool) -> None:
+    """Put vLLM's defaults back, and let the plan replace them unless the user has set either."""
+    names = ("long_prefill_token_threshold", "prefill_schedule_interval")
+    left_out = [name for name in names if getattr(args, name) is None]
+    for name in left_out:
+        setattr(args, name, getattr(SchedulerConfig, name))
+    if is_served and len(left_out) == len(names):
+        args.additional_config = args.additional_config | {SHARE: True}
 
 
 def _one_line(error: Exception) -> str:
