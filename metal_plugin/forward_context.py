@@ -38,8 +38,8 @@ class Progress:
     def end_layer(self, cache: object) -> None:
         """A stand-in calls this when its layer has used the cache."""
 
-    def is_output_needed(self, cache: object) -> bool:
-        """Return whether anything depends on the output of the layer that has this stand-in."""
+    def has_writes_after(self, cache: object) -> bool:
+        """Return whether the step has yet to write to a cache other than this stand-in's."""
         return True
 
 
@@ -78,12 +78,9 @@ class ForwardContext:
 _current: ContextVar[ForwardContext | None] = ContextVar("forward_context", default=None)
 
 
-def get_forward_context() -> ForwardContext | None:
-    """Return the context of the call in progress.
-
-    Unlike vLLM's, it may be None: at load, a model also runs on mlx-lm's own caches.
-    """
-    return _current.get()
+# This returns the context of the call in progress. Unlike vLLM's, that may be None: at load, a
+# model also runs on mlx-lm's own caches. Every layer calls it, so it is not wrapped in a function.
+get_forward_context: Callable[[], ForwardContext | None] = _current.get
 
 
 def get_feature_input(kind: type[T]) -> T | None:

@@ -88,6 +88,8 @@ class ShaderPages:
             *(self.layout, self.slab.page_words, attn_params),
             *(bool(new_kv), self.tuning.max_paged_len),
         )
+        if len(launches) == 1 and isinstance(launches[0], AttentionLaunch):  # As in every decode.
+            return self._attend_in_pages(launches[0], queries, sinks, new_kv)
         outputs = [
             self._attend_in_pages(launch, queries, sinks, new_kv)
             if isinstance(launch, AttentionLaunch)
@@ -101,7 +103,10 @@ class ShaderPages:
 
         They can arrive in different dtypes, since a norm with float32 weights widens only one.
         """
-        return keys.astype(self.layout.dtype), values.astype(self.layout.dtype)
+        dtype = self.layout.dtype
+        if keys.dtype == dtype == values.dtype:
+            return keys, values
+        return keys.astype(dtype), values.astype(dtype)
 
     def _attend_in_pages(
         self,

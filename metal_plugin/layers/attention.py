@@ -94,7 +94,7 @@ class PagedCache:
         )
         self.attn_variants.append(attn_params)
         new_kv, self._new_kv = self._new_kv, None
-        if context and not context.progress.is_output_needed(self):
+        if context and not (context.needs_hidden_states or context.progress.has_writes_after(self)):
             # Laziness would not spare this work, since a long prefill is submitted as it is built.
             if new_kv:
                 pages.write(*new_kv, attn_metadata, None)

@@ -19,22 +19,17 @@ _MAX_LAYERS = 8  # A part has at most this many layers.
 class Submitter(Progress):
     """Counts the layers of one step as they are built, and submits them a few at a time."""
 
-    def __init__(
-        self, storage: Storage, num_layers: int, layer_bytes: int, needs_output: bool
-    ) -> None:
-        """`layer_bytes` is the size of all the arrays that one layer makes in this step.
-
-        Without `needs_output`, the step is only to fill the caches.
-        """
-        self._storage, self._num_layers, self._needs_output = storage, num_layers, needs_output
-        self._count, self._written = 0, set[int]()
+    def __init__(self, storage: Storage, num_layers: int, layer_bytes: int) -> None:
+        """`layer_bytes` is the size of all the arrays that one layer makes in this step."""
+        self._storage, self._num_layers, self._count = storage, num_layers, 0
+        self._written: set[int] = set()
         num_affordable = MAX_HELD_BYTES // max(1, 2 * layer_bytes)
         self._layers_per_part = max(1, min(_MAX_LAYERS, num_affordable))
         # Without waits, this step and the previous one can both be in flight.
         self._waits = num_affordable < num_layers
 
-    def is_output_needed(self, cache: object) -> bool:
-        return self._needs_output or len(self._written | {id(cache)}) < self._num_layers
+    def has_writes_after(self, cache: object) -> bool:
+        return len(self._written | {id(cache)}) < self._num_layers
 
     def end_layer(self, cache: object) -> None:
         self._written.add(id(cache))

@@ -64,8 +64,7 @@ class DecoderModel(Model):
         context = context or ForwardContext()
         context.inputs_embeds = batch.inputs_embeds
         storage, layer_bytes = pool.storage, batch.num_tokens * self.trace.block_token_bytes
-        needs_output = context.needs_hidden_states
-        context.progress = Submitter(storage, len(self.layers), layer_bytes, needs_output)
+        context.progress = Submitter(storage, len(self.layers), layer_bytes)
         if self.tier is Tier.PAGED:
             if storage.tuning.fused_router_rows:
                 context.set_input(StepKernels, StepKernels(storage.tuning, storage.moe))
