@@ -59,7 +59,9 @@ def test_one_node_answers_as_one_worker(saved, expected, name, flag, record_prop
         record_property("logprobs within", f"{check_replicas(server, answers, flag):.1g}")
         family = psutil.Process(server.process.pid).children(recursive=True)
         sockets = [connection for process in family for connection in process.net_connections()]
-        assert {connection.laddr.ip for connection in sockets} == {"127.0.0.1"}
+        addresses = {connection.laddr.ip for connection in sockets}
+        # Replicas on one node talk through Unix sockets alone.
+        assert addresses == {"127.0.0.1"} or (flag == DATA and not addresses)
 
 
 @every_kind
