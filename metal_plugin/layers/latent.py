@@ -16,6 +16,7 @@ import mlx.nn as nn
 from metal_plugin.forward_context import get_feature_input, get_forward_context
 from metal_plugin.interception import ModuleCall, Order, call_beneath, intercept
 from metal_plugin.kernels.interface import AttentionParams, NewKV, PageFormat, Pages
+from metal_plugin.kernels.jobs import count_spans
 from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.pieces import attend_in_pieces
 from metal_plugin.kernels.prefill import ScoreBytes, attend_contiguous
@@ -73,7 +74,7 @@ def attend_expanded(
     batch, min_len = attn_metadata.batch, pages.tuning.min_expanded_len
     if new_kv:
         pages.write(*new_kv, attn_metadata, None)
-    num_short = sum(span.query_len < min_len for span in batch.spans)
+    num_short = count_spans(attn_metadata, min_len - 1)
     num_rows = batch.query_start_loc.item(num_short)
     attended = mx.zeros(record.embedded.shape, pages.layout.dtype)
     if num_short:

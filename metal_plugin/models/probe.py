@@ -166,8 +166,7 @@ def _seam_logits(model: DecoderModel, layers: list[Layer]) -> mx.array:
         for row, span in enumerate(batch.spans):
             logits[span.schedule_order, step] = rows[row]
     for index, (layer, cache) in enumerate(zip(layers, caches, strict=False)):
-        if isinstance(layer, AttentionLayer) and isinstance(cache, PagedCache):
-            layers[index] = _as_attended(layer, cache)
+        layers[index] = _as_attended(layer, cache)
     return mx.stack([logits[key] for key in sorted(logits)])
 
 
@@ -177,10 +176,7 @@ def assume_paged(model: DecoderModel) -> None:
     caches = model.stand_ins(batch := run.next_batch([1, 2]), run.pool)
     model.run_backbone(batch.input_ids, caches, ForwardContext())
     model.layers = [
-        _as_attended(layer, cache)
-        if isinstance(layer, AttentionLayer) and isinstance(cache, PagedCache)
-        else layer
-        for layer, cache in zip(model.layers, caches, strict=True)
+        _as_attended(layer, cache) for layer, cache in zip(model.layers, caches, strict=True)
     ]
 
 
@@ -190,8 +186,10 @@ def _on_tier(layer: Layer, tier: Tier) -> Layer:
     return replace(layer, saves_checkpoints=False)
 
 
-def _as_attended(layer: AttentionLayer, cache: PagedCache) -> AttentionLayer:
+def _as_attended(layer: Layer, cache: object) -> Layer:
     """Return the layer with the window and the attention variants that the model used on it."""
+    if not (isinstance(layer, AttentionLayer) and isinstance(cache, PagedCache)):
+        return layer
     # The probe is too short to show these three faults as a difference in the logits.
     if not cache.attn_variants:
         raise UnsupportedModel("it caches keys for something other than attention")
