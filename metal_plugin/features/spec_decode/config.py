@@ -4,13 +4,11 @@ from dataclasses import fields
 
 from vllm.config import SpeculativeConfig, VllmConfig
 
+from metal_plugin.features.spec_decode.loading import NETWORK_METHODS, check_drafter
 from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS
-from metal_plugin.models.families.mtp import check_head
-from metal_plugin.models.hf_config import checkpoint_config, saved_config
-from metal_plugin.models.loading import check_config
 from metal_plugin.parallel.config import refuse_with_shards
 
-_METHODS = ("ngram", "draft_model", "mtp")
+_METHODS = ("ngram", *NETWORK_METHODS)
 # These fields of SpeculativeConfig must keep their defaults.
 _REFUSED = (
     *("quantization", "moe_backend", "attention_backend", "kv_cache_dtype", "draft_load_config"),
@@ -38,11 +36,8 @@ def check_speculative_config(vllm_config: VllmConfig) -> None:
             f"num_speculative_tokens is {spec_config.num_speculative_tokens}, and a step checks "
             f"at most {max_drafts} drafts for a request. Lower it."
         )
-    draft_config = spec_config.draft_model_config
-    if method == "mtp":
-        check_head(saved_config(draft_config), checkpoint_config(vllm_config.model_config))
-    elif method == "draft_model":
-        check_config(saved_config(draft_config), draft_config.trust_remote_code)
+    if method != "ngram":
+        check_drafter(vllm_config)
     if vllm_config.parallel_config.tensor_parallel_size == 1:
         refuse_with_shards(vllm_config, "--speculative-config")
     elif method != "ngram":

@@ -38,6 +38,9 @@ class Drafter(ABC):
     modules: Sequence[nn.Module] = ()
     layers: Sequence[Layer] = ()  # The drafter's caches, which follow the target's in the pool.
     cost = 0.0  # The time of one draft, as a share of one pass of the target.
+    # Unless this is 0, one pass makes all of a request's drafts, and at most this many. `cost` is
+    # then the time of that pass.
+    block_drafts = 0
     # Whether to sample with the noise that the target will use, or to take the likeliest token.
     shares_noise = False
 

@@ -6,17 +6,23 @@ on the accepted ones. That run reads no weights: the module is causal, so each p
 for those tokens is what it was the first time, and is taken from a tape.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
+from vllm.config import VllmConfig
 
+from metal_plugin.cache.layers import Layer, StateLayer
+from metal_plugin.cache.pool import KVPool
+from metal_plugin.features.interface import OnSettled
 from metal_plugin.forward_context import ForwardContext, RecurrentCall, get_feature_input
 from metal_plugin.interception import ModuleCall, Order, intercept
 from metal_plugin.models.comparison import DummyRun, Reference, dummy_token_ids
 from metal_plugin.models.seam import DecoderModel, Tier
+from metal_plugin.step import RequestState, Step
 
 
 @dataclass
@@ -68,6 +74,41 @@ class Rewinder:
     def close(self) -> None:
         """Free the step's activations, which a cycle through the calls' contexts would keep."""
         self._calls.clear()
+
+
+class RecurrentStates:
+    """Keeps the running requests' recurrent states right, whatever becomes of their drafts."""
+
+    def __init__(self, layers: Sequence[Layer], vllm_config: VllmConfig) -> None:
+        self._cache_config = vllm_config.cache_config
+        self._has_recurrent_layers = any(isinstance(layer, StateLayer) for layer in layers)
+
+    def remove_request(self, req_id: str, finished: bool) -> None:
+        """Forget a request, which may be unknown."""
+
+    def max_drafts(self, request: RequestState, limit: int) -> int:
+        """Return how many of `limit` drafts the request's state allows in its next step."""
+        # The prefix cache takes a recurrent state at the end of a block, so drafts stop there.
+        if self._has_recurrent_layers and self._cache_config.enable_prefix_caching:
+            return min(limit, -(request.num_computed_tokens + 1) % self._cache_config.block_size)
+        return limit
+
+    def prepare_inputs(self, step: Step, context: ForwardContext) -> None:
+        if step.draft_token_ids:
+            spans = frozenset(map(step.requests.index, step.draft_token_ids))
+            context.deferred_states = Rewinder(spans)
+
+    def observe(self, step: Step, context: ForwardContext, pool: KVPool) -> OnSettled:
+        """Follow a step that was just submitted. Returns what to call once its tokens are read."""
+        rewinder = context.deferred_states
+
+        def settle(num_accepted: dict[RequestState, int]) -> None:
+            if isinstance(rewinder, Rewinder):
+                for request in step.draft_token_ids:
+                    rewinder.store_state(step.requests.index(request), 1 + num_accepted[request])
+                rewinder.close()
+
+        return settle
 
 
 def enable_rewinding(model: DecoderModel) -> None:

@@ -7,12 +7,12 @@ import mlx.core as mx
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import NewRequestData
 
-from metal_plugin.cache.layers import Layer, StateLayer
+from metal_plugin.cache.layers import Layer
 from metal_plugin.cache.pool import KVPool
 from metal_plugin.features.interface import OnSettled, Speculator
 from metal_plugin.features.spec_decode.drafter import Drafter, DraftState
 from metal_plugin.features.spec_decode.pacing import MAX_ROWS
-from metal_plugin.features.spec_decode.rewinding import Rewinder
+from metal_plugin.features.spec_decode.rewinding import RecurrentStates
 from metal_plugin.forward_context import ForwardContext
 from metal_plugin.input_batch import InputBatch
 from metal_plugin.step import DraftTokens, RequestState, Step
@@ -24,12 +24,12 @@ class PacedSpeculator(Speculator):
     ) -> None:
         self.drafter, self.modules, self.layers = drafter, drafter.modules, drafter.layers
         self._vllm_config, self.reads_hidden_states = vllm_config, bool(drafter.modules)
-        layers = (*target_layers, *drafter.layers)
-        self._has_recurrent_layers = any(isinstance(layer, StateLayer) for layer in layers)
+        self._recurrent = RecurrentStates((*target_layers, *drafter.layers), vllm_config)
         self._states: dict[str, DraftState] = {}
 
     def remove_request(self, req_id: str, finished: bool) -> None:
         self._states.pop(req_id, None)
+        self._recurrent.remove_request(req_id, finished)
 
     def add_request(self, request: RequestState, data: NewRequestData) -> None:
         self._states[request.req_id] = DraftState(request)
@@ -54,9 +54,7 @@ class PacedSpeculator(Speculator):
         return {state.request: ids for state, ids in self.drafter.propose(counts, pool).items()}
 
     def prepare_inputs(self, step: Step, batch: InputBatch, context: ForwardContext) -> InputBatch:
-        if step.draft_token_ids:
-            spans = frozenset(map(step.requests.index, step.draft_token_ids))
-            context.deferred_states = Rewinder(spans)
+        self._recurrent.prepare_inputs(step, context)
         return batch
 
     def observe(
@@ -64,9 +62,8 @@ class PacedSpeculator(Speculator):
     ) -> OnSettled:
         hidden_states = self.drafter.observe(step, context, sampled_token_ids, pool)
         states = [self._states[request.req_id] for request in step.first_logits_row]
-        rewinder = context.deferred_states
-        assert rewinder is None or isinstance(rewinder, Rewinder)
-        return partial(_settle, step, states, hidden_states, rewinder)
+        settle_states = self._recurrent.observe(step, context, pool)
+        return partial(_settle, step, states, hidden_states, settle_states)
 
     def _max_drafts(self, request: RequestState) -> int:
         """Return the most drafts that would be valid for a request in its next step."""
@@ -77,18 +74,14 @@ class PacedSpeculator(Speculator):
             return 0
         max_model_len = self._vllm_config.speculative_config.draft_model_config.max_model_len
         limit = min(max_model_len, request.sampling.prompt_len + params.max_tokens - 1) - num_tokens
-        # The prefix cache takes a recurrent state at the end of a block, so drafts stop there.
-        cache_config = self._vllm_config.cache_config
-        if self._has_recurrent_layers and cache_config.enable_prefix_caching:
-            return min(limit, -num_tokens % cache_config.block_size)
-        return limit
+        return self._recurrent.max_drafts(request, limit)
 
 
 def _settle(
     step: Step,
     states: list[DraftState],
     hidden_states: mx.array | None,
-    rewinder: Rewinder | None,
+    settle_states: OnSettled,
     num_accepted: dict[RequestState, int],
 ) -> None:
     for state in states:
@@ -97,7 +90,4 @@ def _settle(
         state.acceptance.observe(num_drafted, accepted)
         if hidden_states is not None:
             state.hidden_states = (hidden_states, step.first_logits_row[request] + accepted)
-        if rewinder and num_drafted:
-            rewinder.store_state(step.requests.index(request), 1 + accepted)
-    if rewinder:
-        rewinder.close()
+    settle_states(num_accepted)
