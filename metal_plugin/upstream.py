@@ -198,6 +198,21 @@ def mtp_hidden_states(head: "nn.Module") -> "Callable[..., mx.array]":
     return _function(head, "_forward_hidden", 4)
 
 
+def block_embedder(drafter: "nn.Module") -> "Callable[[mx.array], mx.array]":
+    """Return a DFlash drafter's function from a block's token ids to its input embeddings."""
+    return _function(drafter, "_embed_input_tokens", 1)
+
+
+def block_logits(drafter: "nn.Module") -> "Callable[[mx.array], mx.array]":
+    """Return a DFlash drafter's function from its normed hidden states to logits."""
+    return _function(drafter, "_logits", 1)
+
+
+def kv_projection(attention: "nn.Module") -> "Callable[[mx.array], tuple[mx.array, mx.array]]":
+    """Return a DFlash layer's function from hidden states to keys and values, before any norm."""
+    return _function(attention, "_project_kv", 1)
+
+
 def clustered_logits(masked_embedding: "nn.Module") -> "Callable[..., tuple[mx.array, mx.array]]":
     """Return the function from (hidden states, weight) to the ids and logits of likely tokens."""
     return _function(masked_embedding, "_selected_logits", 2)

@@ -179,6 +179,30 @@ def test_mtp_hidden_states():
     assert cache.offset == 1
 
 
+def dflash_drafter():
+    package = import_vlm("speculative.drafters.qwen3_dflash")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4, "vocab_size": 16}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    drafter = package.Model(package.ModelConfig(**sizes, **heads, final_logit_softcapping=2.0))
+    return drafter.bind(SimpleNamespace(embed_tokens=nn.Embedding(16, 8), embed_scale=3.0))
+
+
+def test_block_embedder():
+    drafter, ids = dflash_drafter(), mx.array([[1, 5]])
+    assert mx.allclose(upstream.block_embedder(drafter)(ids), 3 * drafter.embed_tokens(ids))
+
+
+def test_block_logits():
+    drafter, x = dflash_drafter(), mx.random.normal((1, 2, 8))
+    assert mx.allclose(upstream.block_logits(drafter)(x), 2 * mx.tanh(drafter.lm_head(x) / 2))
+
+
+def test_kv_projection():
+    attention, x = dflash_drafter().layers[0].self_attn, mx.random.normal((1, 2, 8))
+    keys, values = upstream.kv_projection(attention)(x)
+    assert mx.allclose(keys, attention.k_proj(x)) and mx.allclose(values, attention.v_proj(x))
+
+
 def test_clustered_logits():
     head = drafts.assistant(use_ordered_embeddings=True)[1]
     x, weight = mx.random.normal((1, 1, 32)), head.model.embed_tokens.weight
