@@ -1,9 +1,11 @@
 """Finds and checks the weights of an MTP head, in the target's checkpoint or in a separate one."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from metal_plugin.hooks import Weights
 from metal_plugin.models.checkpoint import Checkpoint
@@ -29,6 +31,13 @@ _FAMILIES = {
     **dict.fromkeys((*_QWEN.target_types, "qwen3_5_mtp"), _QWEN),
     **dict.fromkeys(("gemma4_assistant", "gemma4_unified_assistant"), _GEMMA),
 }
+
+
+def has_head_weights(config: Config, tensor_names: Iterable[str]) -> bool:
+    """Return whether a model's own checkpoint holds an MTP head that `build_head` can load."""
+    return config.get("model_type") in _QWEN.target_types and any(
+        map(_HEAD_WEIGHT.search, tensor_names)
+    )
 
 
 def check_head(head: Config, target: Config) -> None:
@@ -65,10 +74,7 @@ def build_head(
     if target.tier is not Tier.PAGED:
         raise ValueError("The `mtp` method needs a model on the paged tier. Use `ngram`.")
     config = to_mlx_lm_config(checkpoint.read_config())
-    family = _FAMILIES[config["model_type"]]
-    package = import_vlm(f"speculative.drafters.{family.package}")
-    config.setdefault("text_config", dict(config))
-    module = package.Model(package.ModelConfig.from_dict(config))
+    module = _head_module(config)
     weights = checkpoint.weights(_HEAD_WEIGHT)
     if config["model_type"] in _QWEN.target_types and not (weights := _head_of_target(weights)):
         raise ValueError(
@@ -83,7 +89,29 @@ def build_head(
             f"mlx-vlm cannot load the MTP head in {checkpoint.folder}: {error} Give a head in "
             'MLX\'s format or in 16 bits as "model" in --speculative-config.'
         ) from error
-    return MtpHead(module, target, dtype) if family is _QWEN else AssistantHead(module, target)
+    return _bind(module, config, target, dtype)
+
+
+def sketch_head(config: Config, target: DecoderModel, dtype: mx.Dtype) -> MtpHead | AssistantHead:
+    """Return the head of this config, bound to the target, with random weights that stay lazy."""
+    config = to_mlx_lm_config(config)
+    module = _head_module(config)
+    module.set_dtype(dtype)
+    module.eval()
+    return _bind(module, config, target, dtype)
+
+
+def _head_module(config: Config) -> nn.Module:
+    package = import_vlm(f"speculative.drafters.{_FAMILIES[config['model_type']].package}")
+    return package.Model(package.ModelConfig.from_dict({"text_config": config} | config))
+
+
+def _bind(
+    module: nn.Module, config: Config, target: DecoderModel, dtype: mx.Dtype
+) -> MtpHead | AssistantHead:
+    if _FAMILIES[config["model_type"]] is _GEMMA:
+        return AssistantHead(module, target)
+    return MtpHead(module, target, dtype)
 
 
 def _head_of_target(weights: Weights) -> Weights:
