@@ -5,16 +5,21 @@ from dataclasses import fields
 from vllm.config import SpeculativeConfig, VllmConfig
 
 from metal_plugin.features.spec_decode.loading import NETWORK_METHODS, check_drafter
-from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS
 from metal_plugin.parallel.config import refuse_with_shards
 
+# With the token before them, a request's drafts fill at most 16 rows of a step.
+MAX_DRAFTS = 15
 _METHODS = ("ngram", *NETWORK_METHODS)
 # These fields of SpeculativeConfig must keep their defaults.
-_REFUSED = (
+REFUSED_FIELDS = (
     *("quantization", "moe_backend", "attention_backend", "kv_cache_dtype", "draft_load_config"),
     *("rejection_sample_method", "enable_adaptive_verification", "prefill_context_kv_only"),
     *("index_share_for_mtp_iteration", "draft_lm_head_quantization", "speculator_options"),
-    "use_local_argmax_reduction",
+    *("use_local_argmax_reduction", "dspark_draft_topk", "xpress_topc"),
+    *("fly_window_size", "fly_entropy_threshold", "fly_entropy_top_k"),
+    *("suffix_decoding_max_tree_depth", "suffix_decoding_max_cached_requests"),
+    *("suffix_decoding_corpus_tokens", "suffix_decoding_max_spec_factor"),
+    "suffix_decoding_min_token_prob",
 )
 
 
@@ -26,11 +31,11 @@ def check_speculative_config(vllm_config: VllmConfig) -> None:
             f"These work: {', '.join(_METHODS)}."
         )
     for field in fields(SpeculativeConfig):
-        if field.name in _REFUSED and getattr(spec_config, field.name) != field.default:
+        if field.name in REFUSED_FIELDS and getattr(spec_config, field.name) != field.default:
             raise ValueError(
                 f"metal-plugin does not support {field.name} in --speculative-config. Leave it out."
             )
-    max_drafts = min(MAX_DECODE_TOKENS, vllm_config.cache_config.block_size) - 1
+    max_drafts = min(MAX_DRAFTS, vllm_config.cache_config.block_size - 1)
     if spec_config.num_speculative_tokens > max_drafts:
         raise ValueError(
             f"num_speculative_tokens is {spec_config.num_speculative_tokens}, and a step checks "
