@@ -31,7 +31,8 @@ def check_speculative_config(vllm_config: VllmConfig) -> None:
             f"These work: {', '.join(_METHODS)}."
         )
     for field in fields(SpeculativeConfig):
-        if field.name in REFUSED_FIELDS and getattr(spec_config, field.name) != field.default:
+        default = getattr(field.default, "default", field.default)  # Some are pydantic's Field.
+        if field.name in REFUSED_FIELDS and getattr(spec_config, field.name) != default:
             raise ValueError(
                 f"metal-plugin does not support {field.name} in --speculative-config. Leave it out."
             )
