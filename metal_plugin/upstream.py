@@ -194,23 +194,16 @@ def reset_mrope(language_model: "nn.Module", rope_deltas: "mx.array") -> None:
 
 
 def mtp_hidden_states(head: "nn.Module") -> "Callable[..., mx.array]":
-    """Return an MTP head's function of (embeddings, hidden states, caches, positions)."""
+    """Return the Qwen MTP head's function of (embeddings, hidden states, caches, positions)."""
     return _function(head, "_forward_hidden", 4)
 
 
-def block_embedder(drafter: "nn.Module") -> "Callable[[mx.array], mx.array]":
-    """Return a DFlash drafter's function from a block's token ids to its input embeddings."""
-    return _function(drafter, "_embed_input_tokens", 1)
+def autoregressive_mtp_states(head: "nn.Module") -> "Callable[..., tuple[mx.array, mx.array]]":
+    """Return an `AutoregressiveMTPDraftModel`'s function of (embeddings, states, tokens, caches).
 
-
-def block_logits(drafter: "nn.Module") -> "Callable[[mx.array], mx.array]":
-    """Return a DFlash drafter's function from its normed hidden states to logits."""
-    return _function(drafter, "_logits", 1)
-
-
-def kv_projection(attention: "nn.Module") -> "Callable[[mx.array], tuple[mx.array, mx.array]]":
-    """Return a DFlash layer's function from hidden states to keys and values, before any norm."""
-    return _function(attention, "_project_kv", 1)
+    It gives the hidden states for the logits, and those from which the next draft continues.
+    """
+    return _function(head, "_forward_hidden", 4)
 
 
 def clustered_logits(masked_embedding: "nn.Module") -> "Callable[..., tuple[mx.array, mx.array]]":

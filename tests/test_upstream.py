@@ -179,28 +179,13 @@ def test_mtp_hidden_states():
     assert cache.offset == 1
 
 
-def dflash_drafter():
-    package = import_vlm("speculative.drafters.qwen3_dflash")
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4, "vocab_size": 16}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
-    drafter = package.Model(package.ModelConfig(**sizes, **heads, final_logit_softcapping=2.0))
-    return drafter.bind(SimpleNamespace(embed_tokens=nn.Embedding(16, 8), embed_scale=3.0))
-
-
-def test_block_embedder():
-    drafter, ids = dflash_drafter(), mx.array([[1, 5]])
-    assert mx.allclose(upstream.block_embedder(drafter)(ids), 3 * drafter.embed_tokens(ids))
-
-
-def test_block_logits():
-    drafter, x = dflash_drafter(), mx.random.normal((1, 2, 8))
-    assert mx.allclose(upstream.block_logits(drafter)(x), 2 * mx.tanh(drafter.lm_head(x) / 2))
-
-
-def test_kv_projection():
-    attention, x = dflash_drafter().layers[0].self_attn, mx.random.normal((1, 2, 8))
-    keys, values = upstream.kv_projection(attention)(x)
-    assert mx.allclose(keys, attention.k_proj(x)) and mx.allclose(values, attention.v_proj(x))
+def test_autoregressive_mtp_states():
+    package = import_vlm("speculative.drafters.mellum_mtp")
+    text = config_for("mellum", num_nextn_predict_layers=1)
+    head, x = package.Model(package.ModelConfig(text_config=text)), mx.ones((1, 1, 64))
+    caches = head.make_cache()
+    for_logits, carried = upstream.autoregressive_mtp_states(head)(x, x, mx.array([[1]]), caches)
+    assert for_logits is carried and carried.size == 64 and caches[0].offset == 1
 
 
 def test_clustered_logits():

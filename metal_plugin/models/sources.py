@@ -14,6 +14,7 @@ from metal_plugin import upstream
 from metal_plugin.hooks import Weights
 from metal_plugin.interception import ModuleCall, Order, intercept
 from metal_plugin.models.configs import Config
+from metal_plugin.models.families.corrections import corrected_class
 from metal_plugin.models.tracing import MlxCache, UnsupportedModel, check_caches
 from metal_plugin.models.vlm import INSTALL, has_vlm, import_vlm
 
@@ -25,9 +26,10 @@ def model_classes(config: Config) -> tuple[type, Any]:
     """Return the config's model class, and the class whose `from_dict` makes its argument."""
     find_in_mlx_lm = upstream.model_class_finder()
     try:
-        return find_in_mlx_lm(config)
+        model_class, args_class = find_in_mlx_lm(config)
     except (KeyError, ValueError, AttributeError):
         return VlmText, _VlmArgs
+    return corrected_class(model_class), args_class
 
 
 def check_architecture(config: Config) -> None:

@@ -12,6 +12,7 @@ from mlx_lm.models import (
     granitemoehybrid,
     jamba,
     mamba2,
+    mellum,
     mimo_v2_flash,
     recurrent_gemma,
 )
@@ -22,6 +23,18 @@ from metal_plugin.log import logger
 from metal_plugin.models.configs import Config
 
 _MAMBA2_MIXERS = (mamba2.Mamba2Block, granitemoehybrid.GraniteMoeHybridMamba2Mixer)
+
+
+class _Mellum(mellum.Model):
+    """Mellum, without the tensors of its MTP head, which mlx-lm would refuse as unknown."""
+
+    def sanitize(self, weights: Weights) -> Weights:
+        return super().sanitize({k: v for k, v in weights.items() if not k.startswith("mtp.")})
+
+
+def corrected_class(model_class: type) -> type:
+    """Return the class to build for one of mlx-lm's, which may fail to load its own checkpoints."""
+    return _Mellum if model_class is mellum.Model else model_class
 
 
 def correct_model(module: nn.Module, config: Config, weights: Callable[[], Weights]) -> None:

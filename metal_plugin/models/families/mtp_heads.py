@@ -1,5 +1,6 @@
-"""mlx-vlm's draft heads, run on packed rows: Qwen3.5's MTP layer and Gemma 4's assistant."""
+"""mlx-vlm's draft heads, run on packed rows: MTP layers, and Gemma 4's assistant."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import cast
 
@@ -15,20 +16,27 @@ from metal_plugin.kernels.interface import AttentionParams, PageFormat, Pages
 from metal_plugin.layers.attention import PagedCache, WindowMask
 from metal_plugin.models.seam import DecoderModel
 
+# From embeddings, hidden states, token ids and caches to the next hidden states.
+_Forward = Callable[[mx.array, mx.array, mx.array, list[PagedCache]], mx.array]
+
 
 class MtpHead:
-    """A head with attention layers of its own. It uses the target's embeddings and output head."""
+    """A head with attention layers of its own. It uses the target's embeddings and output head.
 
-    def __init__(self, module: nn.Module, target: DecoderModel, dtype: mx.Dtype) -> None:
-        self.module, self._target = module, target
-        self._forward = upstream.mtp_hidden_states(module)
+    It reads the target's hidden states after the final norm, and its own output follows a norm
+    too. `embedding` is the name of the embeddings in the target's backbone.
+    """
+
+    def __init__(
+        self, module: nn.Module, target: DecoderModel, dtype: mx.Dtype, embedding: str
+    ) -> None:
+        self.module, self._target, self._embedding = module, target, embedding
         self.layers = [
-            AttentionLayer(
-                PageFormat(attn.num_key_value_heads, attn.head_dim, attn.head_dim, dtype),
-                attn_variants=frozenset([AttentionParams(attn.num_attention_heads, attn.scale)]),
-            )
-            for attn in (layer.self_attn for layer in module.layers)
+            _attention_layer(module, inner, dtype)
+            for inner in module.modules()
+            if "k_proj" in inner or "embed_q" in inner
         ]
+        self._forward = self._find_forward()
 
     def forward(
         self, batch: InputBatch, next_token_ids: mx.array, hidden_states: mx.array, pool: KVPool
@@ -37,11 +45,43 @@ class MtpHead:
         pool = pool.last_layers(len(self.layers))
         pages = cast(list[Pages], pool.stores)
         caches = list(map(PagedCache, self.layers, pages, pool.build_attn_metadata(batch)))
-        embeds = self._target.trace.backbone.embed_tokens(next_token_ids)
-        return self._forward(embeds, hidden_states, caches, batch.positions[:, None])
+        embeds = self._target.trace.backbone[self._embedding](next_token_ids)
+        return self._forward(embeds, hidden_states, next_token_ids, caches)
 
     def compute_logits(self, hidden_states: mx.array) -> mx.array:
         return self._target.compute_logits(hidden_states, np.arange(len(hidden_states)))
+
+    def _find_forward(self) -> _Forward:
+        # These heads take positions from their caches, and return the same states twice.
+        forward = upstream.autoregressive_mtp_states(self.module)
+        return lambda *arguments: forward(*arguments)[0]
+
+
+class QwenMtpHead(MtpHead):
+    """Qwen's head, which must be given its positions."""
+
+    def _find_forward(self) -> _Forward:
+        forward = upstream.mtp_hidden_states(self.module)
+        return lambda embeds, hidden_states, token_ids, caches: forward(
+            embeds, hidden_states, caches, caches[0].offset[:, None]
+        )
+
+
+def _attention_layer(head: nn.Module, attn: nn.Module, dtype: mx.Dtype) -> AttentionLayer:
+    """Describe the cache of one of a head's attention modules, all of which are alike."""
+    text = head.config.text_config
+    if "embed_q" in attn:
+        # The stand-in of a latent layer scales the queries itself.
+        params = AttentionParams(text.num_attention_heads, 1.0, latent=True)
+        layout = PageFormat(1, text.kv_lora_rank, text.qk_rope_head_dim, dtype)
+    else:
+        slides = getattr(head, "layer_type", None) == "sliding_attention"
+        window = text.sliding_window if slides else 0
+        params = AttentionParams(text.num_attention_heads, attn.scale, window)
+        layout = PageFormat(text.num_key_value_heads, attn.head_dim, attn.head_dim, dtype)
+    return AttentionLayer(
+        layout, params.sliding_window, latent=params.latent, attn_variants=frozenset([params])
+    )
 
 
 class AssistantHead:
