@@ -52,7 +52,7 @@ class ForwardContext:
     inputs_embeds: InputsEmbeds | None = None
     deferred_states: DeferredStates | None = None
     # Set this when interceptors change what a module computes. Its compiled or fused form would
-    # miss that.
+    # miss that. A gated delta layer stays fused around drafts, but calls each of its projections.
     skip_compiled: bool = False
     # If this is False, the step only fills the caches, and its hidden states must not be read.
     needs_hidden_states: bool = True

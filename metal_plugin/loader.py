@@ -73,7 +73,8 @@ class ModelLoader:
         self.check_output(model)
         if self.model_config.enable_prompt_embeds:
             enable_prompt_embeds(model)
-        speed_up_if_exact(model, has_shaders=selected_backend() is not Backend.PORTABLE)
+        has_shaders = selected_backend() is not Backend.PORTABLE
+        speed_up_if_exact(model, has_shaders, self.vllm_config.speculative_config is not None)
         shard.connect()
         model.layers = with_cache_dtype(model.layers, self.vllm_config.cache_config.cache_dtype)
         return model

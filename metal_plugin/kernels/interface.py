@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import mlx.core as mx
 
-from metal_plugin.kernels.metadata import AttentionMetadata, StateIndices
+from metal_plugin.kernels.metadata import AttentionMetadata, DeltaSpans, StateIndices
 from metal_plugin.kernels.tuning import Tuning
 
 if TYPE_CHECKING:
@@ -178,12 +178,18 @@ class States(Protocol):
         """
 
     def delta_layer(
-        self, state_indices: StateIndices, projected: mx.array, weights: DeltaWeights
+        self,
+        state_indices: StateIndices,
+        spans: DeltaSpans,
+        projected: mx.array,
+        tape: mx.array,
+        weights: DeltaWeights,
     ) -> mx.array:
         """Run all of a gated delta layer between its projections, and store the updated state.
 
-        `projected` is [num_seqs, query_len, width], as delta_layer.metal describes it. The result
-        is [num_seqs, query_len, num_heads * value_size].
+        `projected` and `tape` are [num_rows, 1, width], as delta_layer.metal describes them. The
+        result is [num_rows, 1, num_heads * value_size]. It has a meaning only if the spans cover
+        all of `projected`, in order.
         """
 
 

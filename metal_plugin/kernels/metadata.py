@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -94,6 +94,31 @@ class StateIndices:
     def pairs(self) -> mx.array:
         """The (src, dst) pair of each sequence, flattened as an input for the shaders."""
         return shader_ints(np.array([self.src, self.dst]).T)
+
+
+class DeltaSpan(NamedTuple):
+    """What one sequence does in a launch of the fused gated delta layer."""
+
+    first_row: int
+    query_len: int
+    num_drafts: int = 0  # The stored state leaves out this many of the last rows, but never all.
+    # Before its own rows, the sequence takes `num_folded` rows of the tape, from `tape_row` on.
+    tape_row: int = 0
+    num_folded: int = 0
+
+
+class DeltaSpans:
+    """The sequences of one launch of the fused gated delta layer, which all layers share."""
+
+    def __init__(self, spans: Sequence[DeltaSpan]) -> None:
+        self.spans = spans
+        self._starts = [0, *accumulate(span.num_folded + span.query_len for span in spans)]
+        self.num_steps = self._starts[-1]  # This counts the folded rows and the new ones.
+
+    @cached_property
+    def table(self) -> mx.array:
+        """Each span's fields and the index of its first step, as an input for the shader."""
+        return shader_ints(np.column_stack([self.spans, self._starts[:-1]]))
 
 
 def shader_ints(values: np.ndarray) -> mx.array:

@@ -8,7 +8,7 @@ from mlx_lm.models.gated_delta import gated_delta_ops
 
 from metal_plugin.kernels.delta_layer import delta_layer_twin
 from metal_plugin.kernels.interface import DeltaWeights, StateFormat
-from metal_plugin.kernels.metadata import StateIndices
+from metal_plugin.kernels.metadata import DeltaSpans, StateIndices
 from metal_plugin.kernels.tuning import Tuning
 
 
@@ -93,6 +93,11 @@ class PortableStates:
         return outputs
 
     def delta_layer(
-        self, state_indices: StateIndices, projected: mx.array, weights: DeltaWeights
+        self,
+        state_indices: StateIndices,
+        spans: DeltaSpans,
+        projected: mx.array,
+        tape: mx.array,
+        weights: DeltaWeights,
     ) -> mx.array:
-        return delta_layer_twin(self, self._layout, state_indices, projected, weights)
+        return delta_layer_twin(self, self._layout, state_indices, spans, projected, tape, weights)

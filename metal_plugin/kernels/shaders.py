@@ -71,7 +71,9 @@ _SIGNATURES = {
     "read_state": _Signature("state_indices", "state"),
     "write_state": _Signature("state_indices state"),
     "delta": _Signature("state_indices query_len queries keys values gates betas", "outputs"),
-    "delta_layer": _Signature("state_indices query_len projected taps constants", "outputs"),
+    "delta_layer": _Signature(
+        "state_indices spans projected tape taps constants", "outputs values"
+    ),
     "copy": _Signature("pairs"),
     "route": _Signature("logits", "expert_ids weights", "matvec"),
     "experts_up": _Signature(

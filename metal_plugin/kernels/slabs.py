@@ -12,7 +12,7 @@ import numpy as np
 
 from metal_plugin.kernels.delta_layer import delta_layer_launch
 from metal_plugin.kernels.interface import DeltaWeights, PageFormat, StateFormat
-from metal_plugin.kernels.metadata import StateIndices, shader_ints
+from metal_plugin.kernels.metadata import DeltaSpans, StateIndices, shader_ints
 from metal_plugin.kernels.moe import Moe, ShaderMoe
 from metal_plugin.kernels.paged import ShaderPages
 from metal_plugin.kernels.shaders import Compiler, Launch, Launcher, Slab, Template
@@ -65,11 +65,16 @@ class ShaderStates:
         return results[0]
 
     def delta_layer(
-        self, state_indices: StateIndices, projected: mx.array, weights: DeltaWeights
+        self,
+        state_indices: StateIndices,
+        spans: DeltaSpans,
+        projected: mx.array,
+        tape: mx.array,
+        weights: DeltaWeights,
     ) -> mx.array:
-        num_seqs, query_len, _ = projected.shape
-        launch = delta_layer_launch(self._layout, self.slab.page_words, num_seqs, query_len)
-        inputs = (state_indices.pairs, _query_len_input(query_len), projected, *weights)
+        sizes = (len(spans.spans), len(projected), spans.num_steps)
+        launch = delta_layer_launch(self._layout, self.slab.page_words, *sizes)
+        inputs = (state_indices.pairs, spans.table, projected, tape, *weights)
         return self._launcher.on_slab(self.slab, launch, *inputs)[0]
 
 

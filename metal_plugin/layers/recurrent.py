@@ -8,7 +8,7 @@ kernel gets a handle in place of its whole cache.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -19,9 +19,10 @@ from mlx_lm.models.cache import ArraysCache
 from metal_plugin.cache.layers import StateLayer
 from metal_plugin.forward_context import ForwardContext, get_forward_context, set_forward_context
 from metal_plugin.interception import ModuleCall, replace_function
-from metal_plugin.kernels.interface import States
-from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS
-from metal_plugin.kernels.metadata import AttentionMetadata, StateIndices
+from metal_plugin.kernels.delta_layer import MAX_IN_PLACE_LEN
+from metal_plugin.kernels.interface import DeltaWeights, States
+from metal_plugin.kernels.metadata import AttentionMetadata, DeltaSpan, DeltaSpans, StateIndices
+from metal_plugin.layers.folding import Folding
 
 _NO_BLOCK = -1
 _NULL_BLOCK = 0  # vLLM puts this in a block table wherever a request has no block.
@@ -41,7 +42,16 @@ class PagedLayer(NamedTuple):
 
     states: States
     state_indices: StateIndices
-    may_rewind: bool  # Whether the step has drafts.
+    spans: DeltaSpans
+    folding: Folding | None = None
+
+    def run(self, projected: mx.array, weights: DeltaWeights) -> mx.array:
+        """Run all of the layer between its projections, on packed rows."""
+        if self.folding:
+            return self.folding.run(self.states, self.state_indices, self.spans, projected, weights)
+        return self.states.delta_layer(
+            self.state_indices, self.spans, projected, projected, weights
+        )
 
 
 class _PagedState:
@@ -60,17 +70,24 @@ class StateCache:
     def make_mask(self, length: int) -> None:
         """Return no mask, since a packed step has no padding."""
 
-    def fused(self, part: Part, query_len: int, context: ForwardContext) -> PagedLayer | None:
-        """Return the handle for a call with `query_len` tokens a span, if it is to run fused."""
-        is_chosen = len(part.spans) * query_len in self._states.tuning.fused_delta_rows
-        if not is_chosen or query_len > self._layer.max_fused_len or context.skip_compiled:
+    def fused(self, part: Part, rows: range, context: ForwardContext) -> PagedLayer | None:
+        """Return the handle for the call on a part, which has these rows, if it is to run fused."""
+        if not self._layer.max_fused_len:
             return None
+        folding = context.get_input(Folding)
+        if folding is None or (spans := folding.launches.get(part.spans)) is None:
+            query_len = len(rows) // len(part.spans)
+            is_chosen = len(rows) in self._states.tuning.fused_delta_rows
+            if not is_chosen or query_len > self._layer.max_fused_len or context.skip_compiled:
+                return None
+            folding, spans = None, _equal_spans(len(part.spans), query_len)
         state_indices = self.attn_metadata.cached(_state_indices, part)
-        return PagedLayer(self._states, state_indices, context.deferred_states is not None)
+        return PagedLayer(self._states, state_indices, spans, folding)
 
-    def parts(self) -> list[Part]:
+    def parts(self, folding: Folding | None) -> list[Part]:
         """Return the calls that the step needs, in the order of its rows."""
-        return self.attn_metadata.cached(_parts, self._layer.saves_checkpoints)
+        ragged = tuple(folding.launches) if folding else ()
+        return self.attn_metadata.cached(_parts, self._layer.saves_checkpoints, ragged)
 
     @contextmanager
     def opened(self, part: Part, in_place: bool = False) -> Iterator[ArraysCache]:
@@ -97,6 +114,11 @@ class StateCache:
                 self._states.write(state_indices, array, state)
 
 
+@lru_cache
+def _equal_spans(num_spans: int, query_len: int) -> DeltaSpans:
+    return DeltaSpans([DeltaSpan(index * query_len, query_len) for index in range(num_spans)])
+
+
 def _state_indices(attn_metadata: AttentionMetadata, part: Part) -> StateIndices:
     """Return the blocks that the spans' states are read from and written to.
 
@@ -112,10 +134,12 @@ def _state_indices(attn_metadata: AttentionMetadata, part: Part) -> StateIndices
             return _NO_BLOCK
         return attn_metadata.block_tables[index].item((position - 1) // attn_metadata.block_size)
 
-    stop = part.stop or attn_metadata.batch.spans[part.spans.start].query_len
+    def last_block(index: int) -> int:
+        return block_after(index, part.stop or attn_metadata.batch.spans[index].query_len)
+
     return StateIndices(
         [block_after(index, part.start) for index in part.spans],
-        [_NO_BLOCK if index in part.deferred else block_after(index, stop) for index in part.spans],
+        [_NO_BLOCK if index in part.deferred else last_block(index) for index in part.spans],
     )
 
 
@@ -126,14 +150,22 @@ def _checkpoint_block(attn_metadata: AttentionMetadata, index: int) -> int:
     return attn_metadata.block_tables[index].item(last - 1)
 
 
-def _parts(attn_metadata: AttentionMetadata, saves_checkpoints: bool) -> list[Part]:
-    """Return a part for each run of spans of equal length, and two for a span with a checkpoint."""
+def _parts(
+    attn_metadata: AttentionMetadata, saves_checkpoints: bool, ragged: tuple[range, ...]
+) -> list[Part]:
+    """Return a part for each run of spans of equal length, and two for a span with a checkpoint.
+
+    Each range of spans in `ragged` is one part, whatever their lengths.
+    """
     parts: list[Part] = []
     open_len = 0  # A span of this length can join the latest part.
     for index, span in enumerate(attn_metadata.batch.spans):
         alone = range(index, index + 1)
         has_checkpoint = saves_checkpoints and span.checkpoint
-        if has_checkpoint and _checkpoint_block(attn_metadata, index) != _NULL_BLOCK:
+        if shared := next((spans for spans in ragged if index in spans), None):
+            parts += [Part(shared)] if index == shared.start else []
+            open_len = 0
+        elif has_checkpoint and _checkpoint_block(attn_metadata, index) != _NULL_BLOCK:
             parts += [Part(alone, stop=span.checkpoint), Part(alone, start=span.checkpoint)]
             open_len = 0
         elif span.query_len == open_len:
@@ -148,7 +180,7 @@ def call_by_sequence(original: ModuleCall, *args: object, **kwargs: object) -> o
     """Intercept a recurrent module, and call it on sequences in place of packed rows.
 
     Arguments of shape [num_tokens, 1, ...] become [num_spans, query_len, ...]. Spans of equal
-    length share a call, so all of a step's decodes do.
+    length share a call, so all of a step's decodes do. A fused layer takes its rows packed.
     """
     caches = [value for value in (*args, *kwargs.values()) if isinstance(value, StateCache)]
     if not caches or (context := get_forward_context()) is None:
@@ -156,8 +188,9 @@ def call_by_sequence(original: ModuleCall, *args: object, **kwargs: object) -> o
     (stand_in,) = caches
     call = partial(_call_part, original, args, kwargs, stand_in)
     batch, deferred, outputs = stand_in.attn_metadata.batch, context.deferred_states, []
-    for part in stand_in.parts():
-        if deferred is None or deferred.spans.isdisjoint(part.spans):
+    folding = context.get_input(Folding)
+    for part in stand_in.parts(folding):
+        if folding or deferred is None or deferred.spans.isdisjoint(part.spans):
             outputs.append(call(part, context))
         else:
             call_spans = partial(_call_deferred, call, deferred.spans)
@@ -191,30 +224,31 @@ def _call_part(
 ) -> object:
     """Call a recurrent module on one part of a step, and return its output as packed rows."""
     batch, num_spans = stand_in.attn_metadata.batch, len(part.spans)
-    query_len = (part.stop or batch.spans[part.spans.start].query_len) - part.start
-    start, count = batch.query_start_loc.item(part.spans.start) + part.start, num_spans * query_len
-    num_tokens = batch.num_tokens
+    first_rows, num_tokens = batch.query_start_loc, batch.num_tokens
+    first = first_rows.item(part.spans.start)
+    stop = first + num_spans * part.stop if part.stop else first_rows.item(part.spans.stop)
+    rows = range(first + part.start, stop)
+    handle = stand_in.fused(part, rows, context)
+    query_len = 1 if handle else len(rows) // num_spans
 
     def unpack(value: object) -> object:
         if value is stand_in:
-            return cache
-        if num_spans == num_tokens or not isinstance(value, mx.array):
+            return layer_cache
+        if not isinstance(value, mx.array) or value.shape[:2] != (num_tokens, 1):
             return value
-        if value.shape[:2] != (num_tokens, 1):
-            return value
-        return value[start : start + count].reshape(num_spans, query_len, *value.shape[2:])
+        value = value[rows.start : rows.stop] if len(rows) < num_tokens else value
+        return value if query_len == 1 else value.reshape(num_spans, query_len, *value.shape[2:])
 
-    if count < num_tokens:
-        context = replace(context, rows=range(start, start + count))
-    handle = stand_in.fused(part, query_len, context)
+    if len(rows) < num_tokens:
+        context = replace(context, rows=rows)
     opened: AbstractContextManager[object] = (
-        nullcontext(handle) if handle else stand_in.opened(part, query_len <= MAX_DECODE_TOKENS)
+        nullcontext(handle) if handle else stand_in.opened(part, query_len <= MAX_IN_PLACE_LEN)
     )
-    with set_forward_context(context), opened as cache:
+    with set_forward_context(context), opened as layer_cache:
         output = original(*map(unpack, args), **{k: unpack(v) for k, v in kwargs.items()})
     if query_len == 1:
         return output
-    return tree_map(lambda x: x.reshape(count, 1, *x.shape[2:]), output)
+    return tree_map(lambda x: x.reshape(len(rows), 1, *x.shape[2:]), output)
 
 
 DeltaRuleCall = Callable[..., tuple[mx.array, object]]

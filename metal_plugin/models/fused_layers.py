@@ -1,6 +1,7 @@
 """Runs gated delta layers and mixtures of experts on fused kernels, in steps of a few rows.
 
-The interceptors here act only where the pool's `Tuning` says so. Otherwise the model's code runs.
+The interceptors here act only where the pool's `Tuning` says so, and in a gated delta layer also
+around drafts. Otherwise the model's code runs.
 """
 
 from collections.abc import Sequence
@@ -80,11 +81,12 @@ def _delta_layer(
 ) -> mx.array:
     if not isinstance(cache, PagedLayer):
         return original(x, mask, cache)
-    if joined is None or cache.may_rewind:  # Rewinding keeps the output of each projection.
+    context = get_forward_context()
+    if joined is None or (context and context.skip_compiled):  # Each may have an interceptor.
         projected = mx.concatenate([projection(x) for projection in parts.projections], axis=-1)
     else:
         projected = joined(x)
-    return parts.output(cache.states.delta_layer(cache.state_indices, projected, parts.weights))
+    return parts.output(cache.run(projected, parts.weights))
 
 
 def _moe_block(

@@ -36,10 +36,13 @@ _MAX_COMPILED_ROWS = 16  # MLX traces and keeps a graph for each shape, so prefi
 _FEED_FORWARD = ("mlp", "feed_forward", "block_sparse_moe", "ffn")  # mlx-lm's names for that block
 
 
-def speed_up_if_exact(model: DecoderModel, has_shaders: bool = False) -> None:
+def speed_up_if_exact(
+    model: DecoderModel, has_shaders: bool = False, has_drafts: bool = False
+) -> None:
     """Apply the speed-ups, and undo those that fail or change the logits.
 
     With `has_shaders`, also prepare the layers that have fused kernels, for the tuner to choose.
+    With `has_drafts`, prepare the gated delta layers on any backend, since they fold drafts.
     """
     token_ids = dummy_token_ids(model.module)[:3]
 
@@ -63,6 +66,8 @@ def speed_up_if_exact(model: DecoderModel, has_shaders: bool = False) -> None:
             tunings.append(Tuning(min_expanded_len=2))
         if has_shaders and fuse_layers(model, joined):
             tunings += [ALL_FUSED, replace(ALL_FUSED, fused_expert_rows=frozenset())]
+        elif has_drafts and not has_shaders and _fuse_delta_layers(model, joined):
+            tunings.append(ALL_FUSED)
         if tunings:
             _check_tunings(model, tunings)
     except Exception as error:
@@ -96,17 +101,21 @@ def fuse_layers(model: DecoderModel, joined: Sequence[FusedLinear]) -> bool:
     """Prepare the layers that have fused kernels, unchecked. Return whether there are any."""
     if model.tier is not Tier.PAGED:
         return False
-    recurrent = model.trace.recurrent
-    has_delta = bool(recurrent) and all(fuse_delta_layer(module, joined) for module in recurrent)
-    if has_delta:
-        model.layers = [
-            replace(layer, max_fused_len=max_fused_len(layer.layout))
-            if isinstance(layer, StateLayer)
-            else layer
-            for layer in model.layers
-        ]
     model.fused_moes = [moe for module in model.module.modules() if (moe := fuse_moe(module))]
-    return has_delta or bool(model.fused_moes)
+    return _fuse_delta_layers(model, joined) or bool(model.fused_moes)
+
+
+def _fuse_delta_layers(model: DecoderModel, joined: Sequence[FusedLinear]) -> bool:
+    recurrent = model.trace.recurrent if model.tier is Tier.PAGED else []
+    if not recurrent or not all(fuse_delta_layer(module, joined) for module in recurrent):
+        return False
+    model.layers = [
+        replace(layer, max_fused_len=max_fused_len(layer.layout))
+        if isinstance(layer, StateLayer)
+        else layer
+        for layer in model.layers
+    ]
+    return True
 
 
 def _check_tunings(model: DecoderModel, tunings: Sequence[Tuning]) -> None:

@@ -1,9 +1,12 @@
 """Rewinds recurrent layers past rejected drafts.
 
 Attention can simply overwrite a rejected draft's keys, but a recurrent state has absorbed it. So a
-step with drafts stores no state. Once the step's tokens are known, each recurrent module runs again
-on the accepted ones. That run reads no weights: the module is causal, so each projection's output
-for those tokens is what it was the first time, and is taken from a tape.
+step stores no state that has drafts in it. Fused gated delta layers then fold the accepted ones
+into their next launch, as folding.py describes.
+
+Any other recurrent module is replayed: once the step's tokens are known, it runs again on the
+accepted ones. That run reads no weights: the module is causal, so each projection's output for
+those tokens is what it was the first time, and is taken from a tape.
 """
 
 from collections.abc import Sequence
@@ -18,8 +21,10 @@ from vllm.config import VllmConfig
 from metal_plugin.cache.layers import Layer, StateLayer
 from metal_plugin.cache.pool import KVPool
 from metal_plugin.features.interface import OnSettled
+from metal_plugin.features.spec_decode.folding import TapeKeeper, check_folding, max_folded_len
 from metal_plugin.forward_context import ForwardContext, RecurrentCall, get_feature_input
 from metal_plugin.interception import ModuleCall, Order, intercept
+from metal_plugin.layers.folding import Folding
 from metal_plugin.models.comparison import DummyRun, Reference, dummy_token_ids
 from metal_plugin.models.seam import DecoderModel, Tier
 from metal_plugin.step import RequestState, Step
@@ -82,38 +87,61 @@ class RecurrentStates:
     def __init__(self, layers: Sequence[Layer], vllm_config: VllmConfig) -> None:
         self._cache_config = vllm_config.cache_config
         self._has_recurrent_layers = any(isinstance(layer, StateLayer) for layer in layers)
+        self._max_folded_len = max_folded_len(layers)
+        self._tapes = TapeKeeper(self._max_folded_len)
 
     def remove_request(self, req_id: str, finished: bool) -> None:
         """Forget a request, which may be unknown."""
+        if finished:
+            self._tapes.discard(req_id)
+        else:
+            # A streaming session goes on from its stored state. A preempted request's block may
+            # have a new owner, but that has yet to write to it.
+            self._tapes.flush([req_id])
 
     def max_drafts(self, request: RequestState, limit: int) -> int:
         """Return how many of `limit` drafts the request's state allows in its next step."""
+        if self._max_folded_len:
+            limit = min(limit, self._max_folded_len - 1)
         # The prefix cache takes a recurrent state at the end of a block, so drafts stop there.
         if self._has_recurrent_layers and self._cache_config.enable_prefix_caching:
             return min(limit, -(request.num_computed_tokens + 1) % self._cache_config.block_size)
         return limit
 
     def prepare_inputs(self, step: Step, context: ForwardContext) -> None:
-        if step.draft_token_ids:
-            spans = frozenset(map(step.requests.index, step.draft_token_ids))
-            context.deferred_states = Rewinder(spans)
+        if not self._has_recurrent_layers:
+            return
+        num_drafts = {step.requests.index(r): len(ids) for r, ids in step.draft_token_ids.items()}
+        if num_drafts:
+            context.deferred_states = Rewinder(frozenset(num_drafts))
+        if self._max_folded_len:
+            req_ids = [request.req_id for request in step.requests]
+            if folding := self._tapes.begin_step(step.batch, req_ids, num_drafts):
+                context.set_input(Folding, folding)
 
     def observe(self, step: Step, context: ForwardContext, pool: KVPool) -> OnSettled:
         """Follow a step that was just submitted. Returns what to call once its tokens are read."""
-        rewinder = context.deferred_states
+        rewinder, folding = context.deferred_states, context.get_input(Folding)
+        if folding and not step.draft_token_ids:
+            folding.close()
 
         def settle(num_accepted: dict[RequestState, int]) -> None:
-            if isinstance(rewinder, Rewinder):
-                for request in step.draft_token_ids:
-                    rewinder.store_state(step.requests.index(request), 1 + num_accepted[request])
-                rewinder.close()
+            if not isinstance(rewinder, Rewinder):
+                return
+            by_span = {span: num_accepted[step.requests[span]] for span in sorted(rewinder.spans)}
+            for span, count in by_span.items():
+                rewinder.store_state(span, 1 + count)
+            rewinder.close()
+            if folding:
+                req_ids = [request.req_id for request in step.requests]
+                self._tapes.end_step(folding, step.batch, req_ids, by_span, pool)
 
         return settle
 
 
 def enable_rewinding(model: DecoderModel) -> None:
     """Make a model's recurrent layers rewindable, and raise if a trial shows that they are not."""
-    if not model.trace.recurrent:
+    if not model.trace.recurrent or check_folding(model):
         return
     for recurrent in model.trace.recurrent:
         for inner in recurrent.modules():

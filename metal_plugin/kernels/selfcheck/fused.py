@@ -8,7 +8,7 @@ import numpy as np
 from metal_plugin.backend import Backend
 from metal_plugin.kernels.delta_layer import max_fused_len
 from metal_plugin.kernels.interface import DeltaWeights, StateFormat, States
-from metal_plugin.kernels.metadata import StateIndices
+from metal_plugin.kernels.metadata import DeltaSpan, DeltaSpans, StateIndices
 from metal_plugin.kernels.moe import ExpertFormat, Experts, Matrix, MatrixFormat, Moe, Routing
 from metal_plugin.kernels.selfcheck.compare import Step, compare_steps, random_array, require_close
 from metal_plugin.kernels.selfcheck.states import StateSteps, make_states
@@ -28,23 +28,33 @@ def check_delta_layer(backend: Backend, layout: StateFormat, page_bytes: int = 0
     taps = random_array(rng, (num_channels, num_held + 1), mx.float32)
     weights = DeltaWeights(taps, mx.array(constants.astype(np.float32)))
 
-    def run(state_indices: StateIndices, query_len: int) -> Step[States]:
-        width = num_channels + num_heads * (value_size + 2)
-        projected = random_array(rng, (len(state_indices.src), query_len, width), layout.dtypes[0])
+    width, longest = num_channels + num_heads * (value_size + 2), max_fused_len(layout)
+    tape = random_array(rng, (longest + 2, 1, width), layout.dtypes[0])
+
+    def run(state_indices: StateIndices, *spans: DeltaSpan) -> Step[States]:
+        num_rows = sum(span.query_len for span in spans)
+        inputs = (DeltaSpans(spans), random_array(rng, (num_rows, 1, width), tape.dtype), tape)
         return Step(
             "the fused gated delta layer",
-            lambda cache: [cache.store.delta_layer(state_indices, projected, weights)],
+            lambda cache: [cache.store.delta_layer(state_indices, *inputs, weights)],
         )
 
+    short, most = min(2, longest), longest - 1
     steps = [
-        make.write([0, 1, 3]),
-        run(StateIndices([1], [1]), query_len=1),
-        # These sequences start from zeros, move to another block, and discard their state.
-        run(StateIndices([-1, 3, 1], [2, 4, -1]), query_len=min(2, max_fused_len(layout))),
-        make.read([0, 1, 3, 4], [0, 1]),
-        make.read([2], [0, 1]),  # This state is far smaller than the others.
+        make.write([0, 1, 3, 5, 6]),
+        run(StateIndices([1], [1]), DeltaSpan(0, 1)),
+        run(
+            StateIndices([-1, 3, 1, 5, 6], [2, 4, -1, 5, 6]),
+            # These sequences start from zeros, move to another block, and discard their state.
+            *(DeltaSpan(index * short, short) for index in range(3)),
+            # These fold rows of the tape: one before a decode, and the most before the most drafts.
+            DeltaSpan(3 * short, 1, 0, tape_row=1, num_folded=min(1, most)),
+            DeltaSpan(3 * short + 1, longest, most, tape_row=3, num_folded=most),
+        ),
+        make.read([0, 1, 3, 4, 5], [0, 1]),
+        make.read([2, 6], [0, 1]),  # These states are far smaller than the others.
     ]
-    cache, twin = (make_states(name, layout, 5, page_bytes) for name in (backend, Backend.PORTABLE))
+    cache, twin = (make_states(name, layout, 7, page_bytes) for name in (backend, Backend.PORTABLE))
     return compare_steps(backend, steps, cache, twin, str(layout))
 
 
