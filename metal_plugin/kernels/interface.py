@@ -105,6 +105,8 @@ class AttentionParams(NamedTuple):
     # "value" is the rotary key. Queries are scored against the two concatenated, and the output
     # is a weighted sum of the latent vectors.
     latent: bool = False
+    # If set, every span has one token, so no kernel for longer ones is checked or timed.
+    single_token: bool = False
 
     def first_visible(self, position: int) -> int:
         """Return the position of the earliest key that a query at `position` attends to."""

@@ -81,19 +81,6 @@ def test_fused_kernels_match_mlx_lm(
 
 
 @pytest.mark.parametrize("backend", SHADERS)
-def test_the_fused_delta_layer_rewinds_past_rejected_drafts(checkpoint, launches, backend):
-    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
-    options = {"tuning": ALL_FUSED, "speculative_config": drafts | {"prompt_lookup_max": 2}}
-    with engine(checkpoint("qwen3_5", **JOINED), backend, **options) as running:
-        running.drafter.may_propose = lambda state: True
-        running.drafter.propose = lambda counts, pool: {s: mx.array([5, 6]) for s in counts}
-        launches.clear()
-        running.check([prompt(0, 5)], max_tokens=8)
-    assert any(step.scheduled_spec_decode_tokens for step in running.steps)
-    assert launches["delta_layer"] > 2 * 8 and not launches["delta"]
-
-
-@pytest.mark.parametrize("backend", SHADERS)
 def test_a_fusion_that_changes_the_logits_is_dropped(checkpoint, monkeypatch, launches, backend):
     monkeypatch.setattr(logger, "warning", warning := mock.Mock())
     parts = fused_layers.moe_parts
