@@ -11,6 +11,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
+from metal_plugin.cache.draft_window import DraftWindowManager
 from metal_plugin.cache.layers import AttentionLayer, Layer, StateLayer
 from metal_plugin.log import logger
 
@@ -43,7 +44,7 @@ def fit_prefix_caching(groups: Sequence[KVCacheGroup], config: VllmConfig) -> No
     cache_config = config.cache_config
     if not cache_config.enable_prefix_caching:
         return
-    managers = {group.manager_cls for group in groups}
+    managers = {group.manager_cls for group in groups} - {DraftWindowManager}
     has_states, has_windows = MambaManager in managers, SlidingWindowManager in managers
     if has_states:
         _fit_recurrent(

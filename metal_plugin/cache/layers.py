@@ -19,6 +19,8 @@ class AttentionLayer:
     # The settings of every call of attention that reads this cache. There can be several, because
     # other layers may share the cache.
     attn_variants: frozenset[AttentionParams] = frozenset()
+    # Whether this is a block drafter's context, which only drafts past a sequence's end read.
+    is_draft_context: bool = False
 
     def check_mask(self, window: int | None) -> None:
         """Raise if the model asks for a mask with a wider window than this layer's cache keeps."""

@@ -1,9 +1,10 @@
 """Describes a model's layers to vLLM's KV cache manager."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from vllm.config import VllmConfig
-from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
+from vllm.v1.core.kv_cache_planning import get_kv_cache_groups, unify_kv_cache_spec_page_size
 from vllm.v1.core.single_type_kv_cache_manager import (
     ChunkedLocalAttentionManager,
     FullAttentionManager,
@@ -13,6 +14,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVCacheLayerConfig, MambaSpec
 
 from metal_plugin import upstream
+from metal_plugin.cache.draft_window import DraftWindowManager
 from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.kernels.interface import STATE_ALIGNMENT
 from shim_torch import torch_dtype
@@ -35,10 +37,11 @@ def layer_configs(
     `start_layer` is the index of `layers[0]` in the whole model, which is not 0 in the later
     stages of a pipeline.
     """
-    return {
+    configs = {
         layer_name(index): _layer_config(layer, config)
         for index, layer in enumerate(layers, start_layer)
     }
+    return configs | _matched_to_target(configs)
 
 
 def cache_groups(layers: Sequence[Layer], config: VllmConfig) -> list[KVCacheGroup]:
@@ -103,6 +106,40 @@ def _layer_config(layer: Layer, config: VllmConfig) -> KVCacheLayerConfig:
         return ChunkedLocalAttentionManager.layer_config(
             spec, attention_chunk_size=layer.attention_chunk_size
         )
+    if layer.is_draft_context:
+        return replace(_draft_config(layer, spec, config), is_draft=True)
     if layer.sliding_window:
         return SlidingWindowManager.layer_config(spec, sliding_window=layer.sliding_window)
     return FullAttentionManager.layer_config(spec)
+
+
+def _draft_config(
+    layer: AttentionLayer, spec: AttentionSpec, config: VllmConfig
+) -> KVCacheLayerConfig:
+    if not layer.sliding_window:
+        return FullAttentionManager.layer_config(spec)
+    return DraftWindowManager.layer_config(
+        spec,
+        sliding_window=layer.sliding_window,
+        num_speculative_tokens=config.num_speculative_tokens,
+        max_in_flight_steps=config.max_concurrent_batches,
+        num_lookahead_tokens=config.num_lookahead_tokens,
+    )
+
+
+def _matched_to_target(configs: dict[str, KVCacheLayerConfig]) -> dict[str, KVCacheLayerConfig]:
+    """Return the configs of a drafter's full-attention layers, padded to join the target's group.
+
+    In a group of their own, those few layers would make vLLM cut all groups down to that size.
+    """
+    full = {name for name, c in configs.items() if c.manager_cls is FullAttentionManager}
+    drafts = {name for name in full if configs[name].is_draft}
+    if not drafts or drafts == full or len(full) == len(configs):
+        return {}
+    target = unify_kv_cache_spec_page_size(configs)[min(full - drafts)].spec
+    specs = {name: replace(configs[name].spec, block_size=target.block_size) for name in drafts}
+    return {
+        name: replace(configs[name], spec=replace(spec, page_size_padded=target.page_size_bytes))
+        for name, spec in specs.items()
+        if spec.page_size_bytes <= target.page_size_bytes
+    }

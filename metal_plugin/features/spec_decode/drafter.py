@@ -41,6 +41,7 @@ class Drafter(ABC):
     # Unless this is 0, one pass makes all of a request's drafts, and at most this many. `cost` is
     # then the time of that pass.
     block_drafts = 0
+    step_token = 0  # The bytes of activations that it adds for each token of a step.
     # Whether to sample with the noise that the target will use, or to take the likeliest token.
     shares_noise = False
 
@@ -76,6 +77,11 @@ def rounds(num_drafts: NumDrafts) -> list[list[DraftState]]:
         [state for state, count in num_drafts.items() if count > index]
         for index in range(max(num_drafts.values()))
     ]
+
+
+def aux_hidden_states(context: ForwardContext, layer_ids: Sequence[int]) -> mx.array:
+    """Return the outputs of these layers of the target side by side, [num_tokens, 1, width]."""
+    return mx.concatenate([context.aux_hidden_states[index] for index in layer_ids], axis=-1)
 
 
 def last_token_ids(num_drafts: NumDrafts) -> mx.array:

@@ -10,12 +10,14 @@ from metal_plugin.features.spec_decode.drafter import (
     Drafts,
     DraftState,
     NumDrafts,
+    aux_hidden_states,
     by_request,
     last_token_ids,
     rounds,
 )
 from metal_plugin.forward_context import ForwardContext
 from metal_plugin.input_batch import InputBatch, Span
+from metal_plugin.models.families.eagle3_head import Eagle3Head
 from metal_plugin.models.families.mtp_heads import AssistantHead, MtpHead
 from metal_plugin.step import Step
 
@@ -23,7 +25,7 @@ from metal_plugin.step import Step
 class MtpDrafter(Drafter):
     """Drafts with a head whose cache holds, at p, the target's state at p and token p + 1."""
 
-    def __init__(self, head: MtpHead, vocab_size: int) -> None:
+    def __init__(self, head: MtpHead | Eagle3Head, vocab_size: int) -> None:
         self._head, self.modules, self.layers = head, [head.module], head.layers
         self._vocab_size = vocab_size
 
@@ -48,8 +50,7 @@ class MtpDrafter(Drafter):
         For a row with logits, that is its sampled token. If the next draft is accepted they are
         the same, and if it is rejected, the rows after it are written again later.
         """
-        batch, hidden_states = step.batch, context.hidden_states
-        assert hidden_states is not None
+        batch, hidden_states = step.batch, self._target_states(context)
         if len(sampled_token_ids) == batch.num_tokens:
             return self._head.forward(batch, sampled_token_ids[:, None], hidden_states, pool)
         known: list[int] = []
@@ -61,6 +62,26 @@ class MtpDrafter(Drafter):
         if len(sampled_token_ids):
             next_token_ids[rows] = sampled_token_ids
         return self._head.forward(batch, next_token_ids[:, None], hidden_states, pool)[rows]
+
+    def _target_states(self, context: ForwardContext) -> mx.array:
+        assert context.hidden_states is not None
+        return context.hidden_states
+
+
+class Eagle3Drafter(MtpDrafter):
+    """Drafts as an MTP head does, but from several layers of the target and among fewer tokens."""
+
+    _head: Eagle3Head
+
+    def __init__(self, head: Eagle3Head, layer_ids: Sequence[int], vocab_size: int) -> None:
+        super().__init__(head, vocab_size)
+        self._layer_ids = layer_ids
+
+    def sample(self, logits: mx.array, states: Sequence[DraftState], index: int) -> mx.array:
+        return self._head.target_ids(super().sample(logits, states, index))
+
+    def _target_states(self, context: ForwardContext) -> mx.array:
+        return self._head.combine(aux_hidden_states(context, self._layer_ids))
 
 
 class AssistantDrafter(Drafter):
