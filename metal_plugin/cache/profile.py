@@ -21,6 +21,7 @@ class MemoryProfile(NamedTuple):
     scratch: int = 0  # What features need once, whatever the size of the step.
     score_pair: int = 0  # Attention scores, for each token of a step times each of the context.
     draft_rows: int = 0  # The rows of logits that drafts may add to a step.
+    draft_row_bytes: int = 0  # What each of those rows holds besides its logits.
     min_step_tokens: int = 0  # Unless the user sets the size of a step, it is at least this.
     stage_layers: range | None = None  # The layers that this pipeline stage holds, if not all.
 

@@ -99,9 +99,9 @@ def test_the_context_holds_what_was_accepted(checkpoint, tmp_path, kind, backend
 )
 def test_other_settings(checkpoint, tmp_path, kind, changes, backend):
     saved = config(kind, HYBRID, **changes)
-    with drafting(checkpoint, tmp_path, kind, HYBRID, backend, saved=saved) as running:
-        with eager(running) as made:
-            running.check([prompt(0, 70), prompt(1, 9)], max_tokens=4)
+    started = drafting(checkpoint, tmp_path, kind, HYBRID, backend, saved=saved)
+    with started as running, eager(running) as made:
+        running.check([prompt(0, 70), prompt(1, 9)], max_tokens=4)
     assert_drafts_are_mlx_vlms(made, checkpoint, HYBRID, saved)
 
 

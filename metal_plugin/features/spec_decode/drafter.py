@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from metal_plugin.cache.layers import Layer
 from metal_plugin.cache.pool import KVPool
 from metal_plugin.features.spec_decode.pacing import Acceptance
 from metal_plugin.forward_context import ForwardContext
+from metal_plugin.input_batch import cumulative
 from metal_plugin.sampling.draw import draw
 from metal_plugin.step import RequestState, Step
 
@@ -90,7 +92,10 @@ def last_token_ids(num_drafts: NumDrafts) -> mx.array:
 
 def by_request(num_drafts: NumDrafts, by_round: Sequence[mx.array]) -> Drafts:
     """Regroup the tokens that each round gave into the drafts of each request."""
+    starts = cumulative(np.array([len(token_ids) for token_ids in by_round]))
+    order = [starts[:count] + row for row, count in enumerate(num_drafts.values())]
+    token_ids = mx.concatenate(list(by_round))[mx.array(np.concatenate(order))]
+    ends = cumulative(np.array(list(num_drafts.values())))[1:].tolist()
     return {
-        state: mx.concatenate([token_ids[row : row + 1] for token_ids in by_round[:count]])
-        for row, (state, count) in enumerate(num_drafts.items())
+        s: token_ids[end - n : end] for (s, n), end in zip(num_drafts.items(), ends, strict=True)
     }
