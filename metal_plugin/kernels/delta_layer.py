@@ -32,6 +32,12 @@ def max_fused_len(layout: StateFormat) -> int:
     return min(MAX_IN_PLACE_LEN, THREADGROUP_BYTES // token_bytes)
 
 
+def projected_width(layout: StateFormat) -> int:
+    """Return the size of one token's projected inputs, which is WIDTH in the shader."""
+    (_, num_channels), (num_heads, value_size, _) = layout.shapes
+    return num_channels + num_heads * (value_size + 2)
+
+
 @functools.lru_cache(maxsize=256)
 def delta_layer_launch(
     layout: StateFormat, page_words: int, num_seqs: int, num_rows: int, num_steps: int

@@ -17,7 +17,12 @@ from metal_plugin.kernels import moe
 from metal_plugin.kernels.moe import ExpertFormat, Experts, Matrix, MatrixFormat, Routing
 from metal_plugin.layers.recurrent import PagedLayer
 from metal_plugin.models.families.delta_layers import DeltaParts, delta_parts
-from metal_plugin.models.families.moe_blocks import MoeParts, moe_parts
+from metal_plugin.models.families.moe_blocks import (
+    MoeParts,
+    finish_shared,
+    moe_parts,
+    shared_projections,
+)
 from metal_plugin.models.fusing import FusedLinear
 from metal_plugin.models.interface import StepKernels
 
@@ -41,7 +46,7 @@ def fuse_delta_layer(layer: nn.Module, joined: Sequence[FusedLinear]) -> bool:
     return True
 
 
-def fuse_moe(block: nn.Module) -> FusedMoe | None:
+def fuse_moe(block: nn.Module, joined: Sequence[FusedLinear] = ()) -> FusedMoe | None:
     """Let a mixture of experts use the fused kernels. Return None for any other module."""
     if (parts := moe_parts(block)) is None or _is_sharded(block):
         return None
@@ -52,8 +57,21 @@ def fuse_moe(block: nn.Module) -> FusedMoe | None:
     dtype = _compute_dtype(parts)
     routing = Routing(num_experts, parts.top_k, dtype, parts.softmax_first, parts.normalize)
     experts = _experts(parts, dtype)
-    intercept(block, partial(_moe_block, parts, routing, experts), Order.FUSION)
+    gate_up = _shared_gate_up(parts, joined)
+    intercept(block, partial(_moe_block, parts, routing, experts, gate_up), Order.FUSION)
     return FusedMoe(block, _sizes(parts), routing, experts.layout if experts else None)
+
+
+def _shared_gate_up(parts: MoeParts, joined: Sequence[FusedLinear]) -> nn.Module | None:
+    """Return the shared expert's gate and up projections as one, if their weights are joined.
+
+    The activation reads the halves of their product where they lie, so more rows cost no copy.
+    """
+    for fused in joined if parts.shared else ():
+        if (gate_up := fused.ending_with(shared_projections(parts.shared[0]))) is not None:
+            mx.eval(gate_up.parameters())
+            return gate_up
+    return None
 
 
 def _compute_dtype(parts: MoeParts) -> mx.Dtype:
@@ -90,7 +108,12 @@ def _delta_layer(
 
 
 def _moe_block(
-    parts: MoeParts, routing: Routing, experts: Experts | None, original: ModuleCall, x: mx.array
+    parts: MoeParts,
+    routing: Routing,
+    experts: Experts | None,
+    gate_up: nn.Module | None,
+    original: ModuleCall,
+    x: mx.array,
 ) -> mx.array:
     context = get_forward_context()
     if context is None or context.skip_compiled or not (step := context.get_input(StepKernels)):
@@ -98,7 +121,10 @@ def _moe_block(
     if (num_rows := x.shape[0]) not in step.tuning.fused_router_rows or x.dtype != routing.dtype:
         return original(x)
     expert_ids, weights = step.moe.route(routing, parts.router(x).astype(routing.dtype))
-    shared = [module(x) for module in parts.shared]
+    if gate_up is None or num_rows == 1:  # A single row's product is joined with the router's.
+        shared = [module(x) for module in parts.shared]
+    else:
+        shared = [finish_shared(parts.shared[0], gate_up(x)), parts.shared[1](x)]
     if experts and num_rows in step.tuning.fused_expert_rows:
         return step.moe.run_experts(experts, x, expert_ids, weights, shared)
     output = (parts.experts(x, expert_ids) * weights[..., None]).sum(axis=-2)

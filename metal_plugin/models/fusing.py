@@ -50,6 +50,15 @@ class FusedLinear:
         """Return whether `joined` puts out what these modules do, in this order."""
         return self._member_ids == list(map(id, members))
 
+    def ending_with(self, members: list[nn.Module]) -> nn.Module | None:
+        """Return the joined projection of only these modules, if they are the last members."""
+        if self._member_ids[-len(members) :] != list(map(id, members)):
+            return None
+        joined, size = copy.copy(self.joined), sum(len(member.weight) for member in members)
+        for name in self.joined.parameters():
+            joined[name] = self.joined[name][-size:]
+        return joined
+
     def part(self, index: int, original: ModuleCall, x: mx.array) -> mx.array:
         """Return the output of member `index`. The first member's call computes them all."""
         if not index and x.size == x.shape[-1]:

@@ -32,7 +32,8 @@ from metal_plugin.models.fused_layers import fuse_delta_layer, fuse_moe
 from metal_plugin.models.fusing import FusedLinear, fuse_projections
 from metal_plugin.models.seam import DecoderModel, Tier
 
-_MAX_COMPILED_ROWS = 16  # MLX traces and keeps a graph for each shape, so prefills are left alone.
+# This covers a step with drafts. MLX keeps a graph for each shape, so prefills are left alone.
+_MAX_COMPILED_ROWS = 64
 _FEED_FORWARD = ("mlp", "feed_forward", "block_sparse_moe", "ffn")  # mlx-lm's names for that block
 
 
@@ -101,7 +102,8 @@ def fuse_layers(model: DecoderModel, joined: Sequence[FusedLinear]) -> bool:
     """Prepare the layers that have fused kernels, unchecked. Return whether there are any."""
     if model.tier is not Tier.PAGED:
         return False
-    model.fused_moes = [moe for module in model.module.modules() if (moe := fuse_moe(module))]
+    modules = model.module.modules()
+    model.fused_moes = [moe for module in modules if (moe := fuse_moe(module, joined))]
     return _fuse_delta_layers(model, joined) or bool(model.fused_moes)
 
 

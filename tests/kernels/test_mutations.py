@@ -143,6 +143,15 @@ MUTATIONS = {
             "one head's decay": ("decays[step * GROUP + row / VALUE_SIZE]", "decays[step * GROUP]"),
             "no beta": (" * beta;", ";"),
             "queries not scaled": ("float(KEY_SIZE) : 1.0f", "1.0f : 1.0f"),
+            "folds the wrong rows": ("tape_row + (step)", "step"),
+            "folds the new rows": ("float(tape[", "float(projected["),
+            "folds nothing": ("spans[6 * sequence + 4]", "0"),
+            "stores its drafts": (" - spans[6 * sequence + 2]", ""),
+            "stores one draft": (
+                "num_steps - 1 - spans[6 * sequence + 2]",
+                "min(num_steps - 1, num_steps - spans[6 * sequence + 2])",
+            ),
+            "a folded row's output": ("(num_folded + which / GROUP)", "(which / GROUP)"),
             "no norm's weight": (" * constants[2 * HEADS + dim]", ""),
             "no barrier": ("threadgroup_barrier(mem_flags::mem_threadgroup);", ""),
         }.items()

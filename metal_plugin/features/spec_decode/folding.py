@@ -17,6 +17,7 @@ from metal_plugin.cache.layers import Layer, StateLayer
 from metal_plugin.cache.pool import KVPool
 from metal_plugin.forward_context import ForwardContext
 from metal_plugin.input_batch import InputBatch, Span
+from metal_plugin.kernels.delta_layer import projected_width
 from metal_plugin.kernels.interface import States
 from metal_plugin.kernels.metadata import DeltaSpan, DeltaSpans, StateIndices
 from metal_plugin.kernels.selfcheck.fused import check_delta_layer
@@ -121,6 +122,12 @@ def max_folded_len(layers: Sequence[Layer]) -> int:
     """Return the longest span with drafts that the layers which fold take, or 0 if none folds."""
     lengths = (layer.max_fused_len for layer in layers if isinstance(layer, StateLayer))
     return min(filter(None, lengths), default=0)
+
+
+def tape_bytes(layers: Sequence[Layer]) -> int:
+    """Return the bytes of tape for each row of a step with drafts. Two steps' tapes overlap."""
+    folding = [x.layout for x in layers if isinstance(x, StateLayer) and x.max_fused_len]
+    return 2 * sum(projected_width(layout) * layout.dtypes[0].size for layout in folding)
 
 
 def check_folding(model: DecoderModel) -> bool:

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from metal_plugin.backend import Backend
-from metal_plugin.kernels.delta_layer import max_fused_len
+from metal_plugin.kernels.delta_layer import max_fused_len, projected_width
 from metal_plugin.kernels.interface import DeltaWeights, StateFormat, States
 from metal_plugin.kernels.metadata import DeltaSpan, DeltaSpans, StateIndices
 from metal_plugin.kernels.moe import ExpertFormat, Experts, Matrix, MatrixFormat, Moe, Routing
@@ -28,7 +28,7 @@ def check_delta_layer(backend: Backend, layout: StateFormat, page_bytes: int = 0
     taps = random_array(rng, (num_channels, num_held + 1), mx.float32)
     weights = DeltaWeights(taps, mx.array(constants.astype(np.float32)))
 
-    width, longest = num_channels + num_heads * (value_size + 2), max_fused_len(layout)
+    width, longest = projected_width(layout), max_fused_len(layout)
     tape = random_array(rng, (longest + 2, 1, width), layout.dtypes[0])
 
     def run(state_indices: StateIndices, *spans: DeltaSpan) -> Step[States]:

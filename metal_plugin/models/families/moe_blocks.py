@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import gpt_oss, qwen3_moe, qwen3_next
+from mlx_lm.models.activations import swiglu
 
 # Both of these are mlx-lm's defaults for the activation, which gpt-oss does not change.
 _GPT_OSS_ALPHA, _GPT_OSS_LIMIT = 1.702, 7.0
@@ -19,6 +21,16 @@ class MoeParts(NamedTuple):
     normalize: bool
     clamp: tuple[float, float] | None = None
     shared: tuple[nn.Module, ...] = ()  # A shared expert and its gate, if there is one.
+
+
+def shared_projections(expert: nn.Module) -> list[nn.Module]:
+    """Return the projections that a shared expert applies to its input."""
+    return [expert.gate_proj, expert.up_proj]
+
+
+def finish_shared(expert: nn.Module, projected: mx.array) -> mx.array:
+    """Return a shared expert's output, given those of its `shared_projections` side by side."""
+    return expert.down_proj(swiglu(*mx.split(projected, 2, axis=-1)))
 
 
 def moe_parts(block: nn.Module) -> MoeParts | None:
