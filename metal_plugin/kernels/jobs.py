@@ -1,12 +1,13 @@
-"""Divides the attention of a step into the jobs that attend.metal runs.
+"""Divides the attention of a step into the jobs that attend.metal and attend_rows.metal run.
 
 A job is a few consecutive query tokens of one sequence against one range of its keys. A decode
 has too few tokens to fill the GPU, so its keys are split into partitions with one job each, and
-merge.metal combines their outputs. So has a tail, which is a short prefill. A longer prefill is
-split by tokens instead, and needs no merge.
+merge.metal combines their outputs. So has a span with drafts, and a tail, which is a short
+prefill. A longer prefill is split by tokens instead, and needs no merge.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -15,16 +16,15 @@ import numpy as np
 from metal_plugin.input_batch import cumulative, ranges
 from metal_plugin.kernels.metadata import AttentionMetadata, shader_ints
 
-# A span of up to this many tokens counts as a decode, and each of its jobs takes all its tokens.
+# A span of up to this many tokens counts as a decode, as it does in MLX's attention.
 MAX_DECODE_TOKENS = 8
-# The number of keys in a partition of a decode. Partitions start at fixed positions, so that a
-# token's result does not depend on what else is in the batch.
+# A span of one token and its drafts has up to this many tokens.
+MAX_VERIFY_TOKENS = 16
+# The number of keys in a partition of a decode. Those of a span with more rows are multiples of it.
 PARTITION = 256
 # A longer span of up to this many tokens is a tail. What follows a hybrid model's last checkpoint
 # in a prompt is never longer.
 MAX_TAIL_TOKENS = 64
-# A tail's partitions are longer, so that their outputs take no more memory than a decode's can.
-_TAIL_PARTITION = PARTITION * MAX_TAIL_TOKENS // MAX_DECODE_TOKENS
 # The number of query tokens in a job of a prefill.
 PREFILL_TOKENS = 16
 
@@ -50,7 +50,7 @@ _POSITION_COLUMN = _JobColumns._fields.index("first_position")
 
 
 class Jobs(NamedTuple):
-    """The jobs of one launch of attend.metal."""
+    """The jobs of one launch of attention."""
 
     table: mx.array  # The flattened [num_jobs, 8] table whose columns are `_JobColumns`.
     num_jobs: int
@@ -83,37 +83,39 @@ def keys_per_partition(num_kv_heads: int) -> int:
     return PARTITION if num_kv_heads > 1 else PARTITION // 2
 
 
-def decode_jobs(attn_metadata: AttentionMetadata, sliding_window: int, num_kv_heads: int) -> Jobs:
-    """Return one job for each partition of the keys that each decode span can see."""
-    spans = slice(0, attn_metadata.cached(count_spans, MAX_DECODE_TOKENS))
-    return _partition_jobs(attn_metadata, spans, sliding_window, keys_per_partition(num_kv_heads))
-
-
-def tail_jobs(attn_metadata: AttentionMetadata, sliding_window: int, spans: slice) -> Jobs:
-    """Return one job for each partition of the keys that each of these tails can see."""
-    return _partition_jobs(attn_metadata, spans, sliding_window, _TAIL_PARTITION)
-
-
-def _partition_jobs(
-    attn_metadata: AttentionMetadata, spans: slice, sliding_window: int, partition_size: int
+def partition_jobs(
+    attn_metadata: AttentionMetadata,
+    spans: slice,
+    sliding_window: int,
+    partition_sizes: Sequence[int],
+    always_merges: bool,
 ) -> Jobs:
+    """Return one job for each partition of the keys that each of these spans can see.
+
+    `partition_sizes` has one number of keys for each span. Unless `always_merges`, there is no
+    merge table if each span has a single partition.
+    """
     # These are plain tuples because they are built and hashed for every request in every step.
     extents = tuple(
         (
             len(block_table),
             span.query_len,
+            partition_size,
             max(span.num_computed_tokens - sliding_window + 1, 0) // partition_size
             if sliding_window
             else 0,
             (span.num_computed_tokens + span.query_len - 1) // partition_size,
         )
-        for span, block_table in zip(
-            attn_metadata.batch.spans[spans], attn_metadata.block_tables[spans], strict=True
+        for span, block_table, partition_size in zip(
+            attn_metadata.batch.spans[spans],
+            attn_metadata.block_tables[spans],
+            partition_sizes,
+            strict=True,
         )
     )
     first_token = attn_metadata.batch.query_start_loc.item(spans.start)
     table_start = sum(map(len, attn_metadata.block_tables[: spans.start]))
-    cached = _partitioned(extents, partition_size, first_token, table_start)
+    cached = _partitioned(extents, always_merges, first_token, table_start)
     table = cached.table.copy()  # All the engines of a process share the cached table.
     table[_POSITION_COLUMN::_NUM_COLUMNS] = attn_metadata.batch.positions_np[cached.first_tokens]
     return Jobs(
@@ -126,20 +128,21 @@ def _partition_jobs(
     )
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=16)
 def _partitioned(
-    extents: tuple[tuple[int, int, int, int], ...],
-    partition_size: int,
+    extents: tuple[tuple[int, int, int, int, int], ...],
+    always_merges: bool,
     first_token: int,
     table_start: int,
 ) -> _DecodeJobs:
-    """Lay out the jobs of a step's decodes or tails, leaving out the positions of their tokens.
+    """Lay out the jobs of some adjacent spans, leaving out the positions of their tokens.
 
-    `extents` has, for each span, the length of its block table, its query length, and the first
-    and last partition that it sees. These rarely change between steps, hence the cache. The last
-    two arguments are the first span's places among the step's tokens and in its block tables.
+    `extents` has, for each span, the length of its block table, its query length, the size of its
+    partitions, and the first and last of them that it sees. These rarely change between steps,
+    hence the cache. The last two arguments are the first span's places among the step's tokens and
+    in its block tables.
     """
-    block_table_lens, query_lens, first_partitions, last_partitions = np.array(extents).T
+    block_table_lens, query_lens, sizes, first_partitions, last_partitions = np.array(extents).T
     query_start_loc = cumulative(query_lens)
     num_partitions = last_partitions - first_partitions + 1
     job_spans = np.arange(len(extents)).repeat(num_partitions)
@@ -151,15 +154,15 @@ def _partitioned(
         num_tokens=query_lens[job_spans],
         first_position=0 * first_tokens,
         block_table_start=table_start + cumulative(block_table_lens)[job_spans],
-        key_start=job_partitions * partition_size,
-        key_stop=(job_partitions + 1) * partition_size,
+        key_start=job_partitions * sizes[job_spans],
+        key_stop=(job_partitions + 1) * sizes[job_spans],
         first_output=output_start_loc[:-1],
         owns_sink=job_partitions == first_partitions[job_spans],
     )
     table = np.array(columns, np.int32).T.ravel()
     table.flags.writeable = False
     merge_table = None
-    if len(job_spans) > len(extents):
+    if always_merges or len(job_spans) > len(extents):
         # A span's jobs write consecutive output rows, so a token's rows are `query_len` apart.
         first_outputs = ranges(output_start_loc[cumulative(num_partitions)[:-1]], query_lens)
         strides, counts = query_lens.repeat(query_lens), num_partitions.repeat(query_lens)

@@ -79,14 +79,15 @@ class ShaderPages:
         # A new request can hit blocks that another request fills in the same step, so in general
         # all keys are written first. Only in a step of running decodes can attention write them.
         if new_kv and not (
-            attn_metadata.batch.only_decodes and can_fuse_write(self.layout, attn_params)
+            attn_metadata.batch.only_decodes
+            and can_fuse_write(self.layout, attn_params, self.tuning)
         ):
             self.write(*new_kv, attn_metadata, None)
             new_kv = None
         launches = attn_metadata.cached(
             attention_launches,
             *(self.layout, self.slab.page_words, attn_params),
-            *(bool(new_kv), self.tuning.max_paged_len),
+            *(bool(new_kv), self.tuning),
         )
         if len(launches) == 1 and isinstance(launches[0], AttentionLaunch):  # As in every decode.
             return self._attend_in_pages(launches[0], queries, sinks, new_kv)
@@ -115,13 +116,15 @@ class ShaderPages:
         sinks: mx.array | None,
         new_kv: NewKV | None,
     ) -> mx.array:
-        """Run attend.metal, and then merge.metal if any context has several partitions."""
+        """Run an attention shader, and then merge.metal if its outputs are those of partitions."""
         attend, inputs, placeholder, merge, merge_table = launch
+        if attend.name == "attend":
+            kv = self._to_cache_dtype(*new_kv) if new_kv else (placeholder, placeholder)
+            inputs = (*kv, *inputs)
         outputs, lse = self._launcher.on_slab(
             self.slab,
             attend,
             queries,
-            *(self._to_cache_dtype(*new_kv) if new_kv else (placeholder, placeholder)),
             *inputs,
             placeholder if sinks is None else sinks,
         )
@@ -137,7 +140,7 @@ class ShaderPages:
         attn_params: AttentionParams,
         sinks: mx.array | None,
     ) -> mx.array:
-        """Copy one prefill's context out of its pages, and run MLX's attention on it.
+        """Copy one span's context out of its pages, and run MLX's attention on it.
 
         MLX's kernels are preferred to attend.metal because they have Apple's tuning for each chip.
         """

@@ -3,7 +3,8 @@
 The work of attention grows with the number of (query, key) pairs. macOS kills a process whose
 command buffer runs too long, and where MLX has no fused kernel it holds a score for every pair.
 Attention that is not paged also copies each context out of the pool, and many requests can share
-one long prefix. So a piece has bounded pairs and copies, and at most two pieces are in flight.
+one long prefix. So a piece has bounded pairs and copies, and at most two pieces are in flight. The
+outputs of a span's partitions count as a copy of their size.
 
 A span whose context the shaders gather is left whole here, so that it is gathered only once.
 `attend_contiguous` cuts it after that.
@@ -16,9 +17,10 @@ import mlx.core as mx
 
 from metal_plugin.input_batch import Span
 from metal_plugin.kernels import prefill
-from metal_plugin.kernels.attention import mlx_takes
 from metal_plugin.kernels.interface import AttentionParams, NewKV, PageFormat, Pages
 from metal_plugin.kernels.metadata import AttentionMetadata, of_spans
+from metal_plugin.kernels.routes import Route, router
+from metal_plugin.kernels.tuning import Tuning
 from metal_plugin.memory.plan import MIN_GATHER_BYTES
 
 # Each of the two pieces in flight holds its scores, masked scores and probabilities in float32.
@@ -45,7 +47,7 @@ def attend_in_pieces(
     A step that fits in one piece stays lazy. Otherwise this waits for all pieces but the last.
     """
     pieces = attn_metadata.cached(
-        _split_step, pages.layout, attn_params, pages.holds_scores, pages.tuning.max_paged_len
+        _split_step, pages.layout, attn_params, pages.holds_scores, pages.tuning
     )
     if not pieces:
         return pages.attend(queries, attn_metadata, attn_params, sinks, new_kv)
@@ -92,7 +94,7 @@ def _split_step(
     layout: PageFormat,
     attn_params: AttentionParams,
     holds_scores: bool,
-    max_paged_len: int,
+    tuning: Tuning,
 ) -> list[_Piece]:
     """Return the pieces of a step in order, or an empty list if the whole step fits in one.
 
@@ -100,7 +102,8 @@ def _split_step(
     """
     batch, sliding_window = attn_metadata.batch, attn_params.sliding_window
     max_pairs = _max_pairs(layout, attn_params, holds_scores)
-    max_gathered = MIN_GATHER_BYTES // layout._replace(bits=0).token_bytes
+    token_bytes = layout._replace(bits=0).token_bytes
+    max_gathered = MIN_GATHER_BYTES // token_bytes
     # The shaders read a decode's keys in place. The twin copies them, with up to as much padding.
     decode_copies = 2 * holds_scores
     if batch.only_decodes:
@@ -108,24 +111,28 @@ def _split_step(
         if num_keys <= max_pairs and decode_copies * num_keys <= max_gathered:
             return []
     max_gathered = max(max_gathered, *(_num_keys(span, sliding_window) for span in batch.spans))
+    routes = router(layout, attn_params, tuning)
     piece_spans: list[list[Span]] = [[]]
     pairs_left, gathered_left = max_pairs, max_gathered
     for span, block_table in zip(batch.spans, attn_metadata.block_tables, strict=True):
         position, seq_len = span.num_computed_tokens, span.num_computed_tokens + span.query_len
         num_keys = _num_keys(span, sliding_window)
-        is_gathered = not holds_scores and mlx_takes(attn_params) and span.query_len > max_paged_len
+        is_gathered = not holds_scores and routes.route(span) is Route.GATHER
         max_len = span.query_len if is_gathered else max(1, max_pairs // num_keys)
         while position < seq_len:
             query_len = min(seq_len - position, max_len)
             copies = decode_copies if query_len == 1 else holds_scores or is_gathered
             pairs, gathered = num_keys * query_len, num_keys * copies
+            part = Span(position, query_len, [block_table], span.schedule_order)
+            if not holds_scores and query_len > 1:
+                gathered += routes.partial_bytes(part) // token_bytes
             # A batch's spans must be sorted by length, so a short remainder starts a new piece.
             if (latest := piece_spans[-1]) and (
                 pairs > pairs_left or gathered > gathered_left or query_len < latest[-1].query_len
             ):
                 piece_spans.append([])
                 pairs_left, gathered_left = max_pairs, max_gathered
-            piece_spans[-1].append(Span(position, query_len, [block_table], span.schedule_order))
+            piece_spans[-1].append(part)
             pairs_left, gathered_left = pairs_left - pairs, gathered_left - gathered
             position += query_len
     if len(piece_spans) == 1:

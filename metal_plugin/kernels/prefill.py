@@ -71,9 +71,13 @@ def gpu_score_bytes(
     layout: PageFormat, attn_params: AttentionParams, tuning: Tuning, max_model_len: int
 ) -> ScoreBytes:
     """Return the memory that `attend_contiguous` needs for scores on a GPU."""
-    if attn_params.soft_cap or is_fused(layout, attn_params, tuning):
+    if attn_params.soft_cap:
         return ScoreBytes()
     score_size = _SCORE_COPIES * layout.dtype.size
+    if is_fused(layout, attn_params, tuning):
+        # The fused kernel takes no span as short as a decode, so MLX may hold that one's scores.
+        num_rows = tuning.gathers_drafts * MAX_DECODE_TOKENS * attn_params.num_heads
+        return ScoreBytes(0, score_size * num_rows)
     num_keys = min(max_model_len, attn_params.sliding_window or max_model_len)
     fixed = score_size * min(MAX_SCORES, attn_params.num_heads * max_model_len**2)
     grows = num_keys * _UNFUSED_QUERY_ROWS > MAX_SCORES

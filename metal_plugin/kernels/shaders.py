@@ -67,6 +67,7 @@ _SIGNATURES = {
     "quantize": _Signature("keys values slot_mapping"),
     "gather": _Signature("block_tables key_range", "keys values"),
     "attend": _Signature("queries keys values block_tables jobs attn_params sinks", "outputs lse"),
+    "attend_rows": _Signature("queries block_tables jobs attn_params sinks", "outputs lse"),
     "merge": _Signature("partials lse merge_table", "outputs"),
     "read_state": _Signature("state_indices", "state"),
     "write_state": _Signature("state_indices state"),

@@ -24,6 +24,11 @@ class Tuning:
     unfused_head_sizes: frozenset[int] = frozenset()
     # A span of up to this many tokens attends in the pages, and a longer one gathers its context.
     max_paged_len: int = MAX_TAIL_TOKENS
+    # A lane of attend_rows.metal holds its queries and outputs in at most this many 32-bit
+    # registers, of the 128 that an M1 has. With 0, attend.metal takes that kernel's spans.
+    row_registers: int = 96
+    # Whether a span with drafts gathers a long context, for MLX's attention.
+    gathers_drafts: bool = False
     # From this many tokens on, an MLA span expands its context into keys and values for each head.
     # At the usual sizes, that takes fewer multiplications from 171 tokens on.
     min_expanded_len: int = 256

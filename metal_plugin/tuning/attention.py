@@ -1,4 +1,4 @@
-"""The contests of an attention layer's prefill."""
+"""The contests of an attention layer's prefills, and of its spans with drafts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,11 +11,11 @@ from metal_plugin.backend import Backend
 from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.input_batch import Span
 from metal_plugin.kernels import prefill
-from metal_plugin.kernels.attention import mlx_takes
 from metal_plugin.kernels.interface import AttentionParams, PageFormat
-from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS, MAX_TAIL_TOKENS
+from metal_plugin.kernels.jobs import MAX_DECODE_TOKENS, MAX_TAIL_TOKENS, MAX_VERIFY_TOKENS
 from metal_plugin.kernels.metadata import of_spans
-from metal_plugin.kernels.selfcheck.pages import check_prefill
+from metal_plugin.kernels.routes import Route, Tiling, mlx_takes, router
+from metal_plugin.kernels.selfcheck.pages import check_gathered_drafts, check_pages, check_prefill
 from metal_plugin.kernels.storage import make_storage
 from metal_plugin.kernels.tuning import UNTUNED, Tuning
 from metal_plugin.tuning import timing
@@ -25,6 +25,8 @@ _MAX_PIECE_SECONDS = 0.25  # A larger piece could make the screen stutter.
 _SCALES = (1, 2, 4, 8)
 # A longer context repeats its blocks. This is still more than a chip's last cache holds.
 _MAX_POOL_BYTES = 2**27
+# A kind of attention has a layout, its settings, and the block size and bytes of its pages.
+_Kind = tuple[PageFormat, AttentionParams, tuple[int, int]]
 
 
 def attention_contests(
@@ -36,10 +38,13 @@ def attention_contests(
         for layer, page in zip(layers, pages, strict=True)
         if isinstance(layer, AttentionLayer)
         for attn_params in sorted(layer.attn_variants)
-        if mlx_takes(attn_params)
     )
     # The layers that see the whole context take most of the time, so they decide for the others.
     by_reach = sorted(kinds, key=lambda kind: kind[1].sliding_window or np.inf, reverse=True)
+    by_reach = [kind for kind in by_reach if not kind[1].single_token]
+    if by_reach and (drafts := Drafts(backend, by_reach[0], list(kinds))).challengers(UNTUNED):
+        yield drafts
+    by_reach = [kind for kind in by_reach if mlx_takes(kind[1])]
     if not by_reach:
         return
     layout, attn_params, _ = by_reach[0]
@@ -132,4 +137,44 @@ class Tail(_AttentionContest):
     candidates = ("in the pages", "gathered")
 
     def apply(self, candidate: str, tuning: Tuning) -> Tuning:
-        return replace(tuning, max_paged_len=MAX_DECODE_TOKENS)
+        return replace(tuning, max_paged_len=MAX_VERIFY_TOKENS)
+
+
+class Drafts(_AttentionContest):
+    """It is timed on the kind of attention `timed`, and its choice holds for all of `kinds`."""
+
+    subject, query_len, seq_len = "Attention of drafts", MAX_DECODE_TOKENS, 32768
+    candidates = ("whole rows", "half rows", "shared rows", "gathered drafts")
+
+    def __init__(self, backend: Backend, timed: _Kind, kinds: Sequence[_Kind]) -> None:
+        super().__init__(backend, *timed)
+        self._kinds = kinds
+
+    def apply(self, candidate: str, tuning: Tuning) -> Tuning:
+        if candidate == "gathered drafts":
+            return replace(tuning, gathers_drafts=True)
+        num_registers = UNTUNED.row_registers // 2 if candidate == "half rows" else 0
+        return replace(tuning, row_registers=num_registers)
+
+    def challengers(self, tuning: Tuning) -> Sequence[str]:
+        """Return the candidates that would run other kernels than the default, at these shapes."""
+        span = Span(self.seq_len - self.query_len, self.query_len, [], 0)
+
+        def kernel(tuning: Tuning) -> tuple[Route, Tiling]:
+            choices = router(self._layout, self._attn_params, tuning)
+            return (route := choices.route(span)), choices.tiling(route, self.query_len)
+
+        distinct = {kernel(tuning): self.candidates[0]}
+        for candidate in self.candidates[1:]:
+            distinct.setdefault(kernel(self.apply(candidate, tuning)), candidate)
+        return list(distinct.values())[1:]
+
+    def check(self, candidate: str) -> None:
+        """Check every kind of layer that the candidate changes, which also compiles its kernels."""
+        backend, tuning = self._backend, self.apply(candidate, UNTUNED)
+        longest = Span(self.seq_len, MAX_VERIFY_TOKENS, [], 0)
+        for layout, attn_params, (block_size, page_bytes) in self._kinds:
+            if not tuning.gathers_drafts:
+                check_pages(backend, layout, block_size, [attn_params], page_bytes, tuning)
+            elif router(layout, attn_params, tuning).can_gather_drafts(longest):
+                check_gathered_drafts(backend, layout, attn_params, block_size, page_bytes, tuning)

@@ -209,8 +209,10 @@ def test_removing_any_barrier_gives_a_wrong_answer(monkeypatch, name, offset):
                 return FUSED_CHECKS[name](Backend.EMULATED)
             except KernelMismatch:
                 return np.nan
-        layout = PageFormat(3, 64, 64, mx.float32)
-        contexts = Contexts(Backend.EMULATED, layout, 16, [(2 * PARTITION + 5, 1)], 0)
+        layout, extent = PageFormat(3, 64, 64, mx.float32), (2 * PARTITION + 5, 1)
+        if name == "attend_rows":  # Two SIMD groups divide a head of this size.
+            layout, extent = PageFormat(1, 256, 256, mx.float32), (40, 2)
+        contexts = Contexts(Backend.EMULATED, layout, 16, [extent], 0)
         return contexts.attention_error(AttentionParams(9, 0.125))
 
     original = shaders.source

@@ -120,8 +120,9 @@ def test_decode_jobs_leave_the_cached_table_unchanged():
     jobs._partitioned.cache_clear()
     for position in (5, 6):
         attn_metadata = build_attn_metadata([Span(position, 1, block_tables, 0)], 16)
-        assert jobs.decode_jobs(attn_metadata, 0, 2).table[2].item() == position
-    assert jobs._partitioned(((1, 1, 0, 0),), PARTITION, 0, 0).table[2] == 0
+        table = jobs.partition_jobs(attn_metadata, slice(0, 1), 0, [PARTITION], False).table
+        assert table[2].item() == position
+    assert jobs._partitioned(((1, 1, PARTITION, 0, 0),), False, 0, 0).table[2] == 0
     assert jobs._partitioned.cache_info().misses == 1
 
 

@@ -82,9 +82,8 @@ def test_a_gpus_pieces_keep_to_their_limits(monkeypatch, query_len, num_keys, tu
 @pytest.mark.parametrize("backend", SHADERS)
 @pytest.mark.parametrize("window", [0, 21])
 @pytest.mark.parametrize(("tuning", "num_gathers"), [(UNTUNED, 0), (Tuning(max_paged_len=8), 3)])
-def test_tails_attend_in_the_pages(monkeypatch, launches, backend, window, tuning, num_gathers):
-    monkeypatch.setattr(jobs, "_TAIL_PARTITION", 96)
-    extents = [(40, 1), (90, 12), (0, 33), (150, jobs.MAX_TAIL_TOKENS)]
+def test_tails_attend_in_the_pages(launches, backend, window, tuning, num_gathers):
+    extents = [(40, 1), (250, 12), (0, 33), (220, jobs.MAX_TAIL_TOKENS)]
     contexts = Contexts(backend, PageFormat(2, 16, 16, F32), 16, extents, 0, tuning)
     error = contexts.attention_error(AttentionParams(6, 0.25, window, has_sinks=True))
     assert error <= TOLERANCE[F32] and launches["gather"] == num_gathers

@@ -183,7 +183,7 @@ def test_a_model_is_tuned_served_and_shown(checkpoint, clock, monkeypatch, capsy
     clock.seconds["fused router and experts"] = lambda run: 0.005 if run <= 80 else 0.02
     few, every = frozenset(range(1, 9)), frozenset(range(1, 41))
     tuned = Tuning(
-        max_paged_len=8, fused_delta_rows=every, fused_router_rows=every, fused_expert_rows=few
+        max_paged_len=16, fused_delta_rows=every, fused_router_rows=every, fused_expert_rows=few
     )
     with engine(folder, backend) as running:
         assert tuner.tune(timed_contests(running), can_time=True) == tuned

@@ -6,11 +6,19 @@ import mlx.core as mx
 import numpy as np
 
 from metal_plugin.backend import Backend
-from metal_plugin.kernels.attention import can_fuse_write, decode_query_lens, merge_launch
+from metal_plugin.kernels import routes
+from metal_plugin.kernels.attention import can_fuse_write, merge_launch
 from metal_plugin.kernels.interface import AttentionParams, PageFormat, Pages, Storage
-from metal_plugin.kernels.jobs import MAX_TAIL_TOKENS, PREFILL_TOKENS, keys_per_partition
+from metal_plugin.kernels.jobs import (
+    MAX_DECODE_TOKENS,
+    MAX_TAIL_TOKENS,
+    MAX_VERIFY_TOKENS,
+    PREFILL_TOKENS,
+    keys_per_partition,
+)
 from metal_plugin.kernels.metadata import shader_ints
 from metal_plugin.kernels.portable import PortablePages
+from metal_plugin.kernels.routes import Route, Tiling, router
 from metal_plugin.kernels.selfcheck.attention_inputs import AttentionSteps, make_span
 from metal_plugin.kernels.selfcheck.compare import (
     Cache,
@@ -21,14 +29,12 @@ from metal_plugin.kernels.selfcheck.compare import (
 )
 from metal_plugin.kernels.slabs import ShaderStorage
 from metal_plugin.kernels.storage import make_storage
-from metal_plugin.kernels.tuning import Tuning
+from metal_plugin.kernels.tuning import UNTUNED, Tuning
 
 # The far edge of a window or a block is checked only if it is at most this many tokens away, which
 # bounds the time and the memory of the check.
 _MAX_REACH = 8192
-_TAIL_LEN = (
-    PREFILL_TOKENS + 3
-)  # A tail of this length has several tiles of rows, and a partial one.
+_TAIL_LEN = PREFILL_TOKENS + 3  # A tail of this length ends in a partial tile of rows.
 _PREFILL_LEN = MAX_TAIL_TOKENS + 3  # A prefill of this length is too long to be a tail.
 _SHORT_CONTEXT = 5  # The number of tokens that the short sequence has before each step.
 # merge.metal is checked on this many partitions, which is more than a SIMD group has lanes.
@@ -41,6 +47,7 @@ def check_pages(
     block_size: int,
     attn_variants: Collection[AttentionParams],
     page_bytes: int = 0,
+    tuning: Tuning = UNTUNED,
 ) -> float:
     """Check the shaders that write, copy, gather and attend to an attention layer's pages.
 
@@ -48,8 +55,8 @@ def check_pages(
     `KernelMismatch` if one disagrees with its twin. `page_bytes` is the padded size of a page in
     the real pool, or 0 for no padding.
     """
-    steps, num_blocks = _steps(layout, block_size, sorted(attn_variants))
-    storage = make_storage(backend, num_blocks)
+    steps, num_blocks = _steps(layout, block_size, sorted(attn_variants), tuning)
+    storage = make_storage(backend, num_blocks, tuning)
     pages = storage.pages(0, page_bytes or layout.token_bytes * block_size, layout, block_size)
     cache: Cache[Pages] = Cache(storage, pages)
     twin = twin_pages(layout, block_size, num_blocks)
@@ -68,10 +75,39 @@ def check_prefill(
 ) -> float:
     """Check a tail and a longer prefill under `tuning`. Return and raise as `check_pages` does."""
     position = min(attn_params.sliding_window, _MAX_REACH) + _SHORT_CONTEXT
-    num_blocks = (position + _PREFILL_LEN) // block_size + 1
+    page, query_lens = (block_size, page_bytes), (_TAIL_LEN, _PREFILL_LEN)
+    return _check_spans(backend, layout, attn_params, page, tuning, position, query_lens)
+
+
+def check_gathered_drafts(
+    backend: Backend,
+    layout: PageFormat,
+    attn_params: AttentionParams,
+    block_size: int,
+    page_bytes: int,
+    tuning: Tuning,
+) -> float:
+    """Check spans with drafts on a context that is long enough for `tuning` to gather it."""
+    page, query_lens = (block_size, page_bytes), (MAX_DECODE_TOKENS, MAX_VERIFY_TOKENS)
+    position = routes.MIN_GATHERED_KEYS + _SHORT_CONTEXT
+    return _check_spans(backend, layout, attn_params, page, tuning, position, query_lens)
+
+
+def _check_spans(
+    backend: Backend,
+    layout: PageFormat,
+    attn_params: AttentionParams,
+    page: tuple[int, int],
+    tuning: Tuning,
+    position: int,
+    query_lens: Collection[int],
+) -> float:
+    """Check a span of each of `query_lens` at `position`. `page` is a block's size and bytes."""
+    block_size, page_bytes = page
+    num_blocks = (position + max(query_lens)) // block_size + 1
     block_table, make = np.arange(num_blocks, dtype=np.int32), AttentionSteps(layout, block_size)
     steps = [make.write([make_span(block_table, 0, position)])]
-    for query_len in (_TAIL_LEN, _PREFILL_LEN):
+    for query_len in query_lens:
         steps.append(make.attend([make_span(block_table, position, query_len)], attn_params))
     storage = make_storage(backend, num_blocks, tuning)
     cache: Cache[Pages] = Cache(storage, storage.pages(0, page_bytes, layout, block_size))
@@ -91,7 +127,7 @@ def twin_pages(layout: PageFormat, block_size: int, num_blocks: int) -> Cache[Pa
 
 
 def _steps(
-    layout: PageFormat, block_size: int, attn_variants: list[AttentionParams]
+    layout: PageFormat, block_size: int, attn_variants: list[AttentionParams], tuning: Tuning
 ) -> tuple[list[Step[Pages]], int]:
     """Return steps that launch every variant of every kernel, and how many blocks they use.
 
@@ -123,16 +159,20 @@ def _steps(
 
     for attn_params in attn_variants:
         decode = make_span(short, _SHORT_CONTEXT, 1)
-        fuses_write = can_fuse_write(layout, attn_params)
-        for query_len in decode_query_lens(layout, attn_params):
+        fuses_write = can_fuse_write(layout, attn_params, tuning)
+        for query_len, route in _query_lens(layout, attn_params, tuning):
             # The first token of several sees none of the keys in the last partition.
             spans = [decode, make_span(long, boundary - (query_len > 1), query_len)]
             steps.append(make.attend(spans, attn_params))
-            steps.append(make.attend([make_span(short, _SHORT_CONTEXT, query_len)], attn_params))
+            if route is Route.FEW_ROWS:  # Only that route has variants for a single partition.
+                spans = [make_span(short, _SHORT_CONTEXT, query_len)]
+                steps.append(make.attend(spans, attn_params))
         if fuses_write or last_position > boundary:
             for spans in ([decode, make_span(long, last_position, 1)], [decode]):
                 steps.append(make.attend(spans, attn_params, only_decodes=True))
                 steps.append(make.gather(spans))
+        if attn_params.single_token:
+            continue
         # A prefill has no partitions, so it needs a long context only to reach a window's edge.
         position = boundary - 1 if 0 < attn_params.sliding_window <= window else _SHORT_CONTEXT
         spans = [
@@ -142,6 +182,22 @@ def _steps(
         steps.append(make.attend(spans, attn_params))
     # If the first write or the copy comes late in a replay, these keys are read back instead.
     return [*steps, make.write(read_back)], num_blocks
+
+
+def _query_lens(
+    layout: PageFormat, attn_params: AttentionParams, tuning: Tuning
+) -> list[tuple[int, Route]]:
+    """Return a query length, with its route, for each tiling that attends in partitions.
+
+    Each is the shortest of several tokens that has its tiling, or 1 if there is no such length.
+    """
+    choices, table = router(layout, attn_params, tuning), np.zeros(0, np.int32)
+    longest = 1 if attn_params.single_token else tuning.max_paged_len
+    query_lens: dict[tuple[Route, Tiling], int] = {}
+    for query_len in (*range(2, longest + 1), 1):
+        route = choices.route(make_span(table, 0, query_len))
+        query_lens.setdefault((route, choices.tiling(route, query_len)), query_len)
+    return [(query_len, route) for (route, _), query_len in query_lens.items()]
 
 
 def _check_merge(storage: Storage, layout: PageFormat, attn_params: AttentionParams) -> float:
