@@ -4,7 +4,13 @@
 # elements, where vLLM's own quantized formats have one for a whole head.
 KV_BITS = {"int8_affine": 8, "int4_affine": 4}
 
+# With the token before them, a request's drafts fill at most 16 rows of a step.
+MAX_DRAFTS = 15
+# By default, a copy follows the longest earlier match within these lengths.
+COPY_LENGTHS = {"prompt_lookup_min": 3, "prompt_lookup_max": 32}
+
 # These keys of --additional-config are for users.
+AUTO_DRAFT = "auto_draft"  # Whether to draft with no --speculative-config. `vllm serve` sets it.
 WIRE = "wire_memory"
 TIER = "model_tier"  # It names the tier to serve a model on, whatever the probe finds.
 AUTO_TIER = "auto"
@@ -18,4 +24,10 @@ REPLICAS = "metal_plugin_replicas"  # The number of replicas, if they are on sev
 PLAN_ONLY = "metal_plugin_plan_only"  # The config is the doctor's, and starts no engine.
 LORA_COPIES = "metal_lora_copies"  # The name of the engine's folder for its copies of adapters.
 SHARE = "metal_plugin_share"  # The plan chooses how prefills and decodes share the steps.
-INTERNAL = (ENGINE_ID, GIVEN, WORKERS_HERE, REPLICAS, PLAN_ONLY, LORA_COPIES, SHARE)
+# Whether the plugin chose the speculative config, whose drafts then give way to any problem.
+AUTO_DRAFTED = "metal_plugin_auto_drafted"
+ACTIVE_SEQS = "metal_plugin_active_seqs"  # The user's --max-num-active-seqs.
+INTERNAL = (
+    *(ENGINE_ID, GIVEN, WORKERS_HERE, REPLICAS, PLAN_ONLY, LORA_COPIES, SHARE),
+    *(AUTO_DRAFTED, ACTIVE_SEQS),
+)

@@ -114,6 +114,25 @@ def test_echo_gives_the_same_logprobs_again(server):
     assert echo() == first
 
 
+def test_it_drafts_copies_with_no_flag(server, follows_mlx_lm):
+    text = " red, green, blue, black," * 4
+    (choice,) = server.client.completions.create(prompt=text, **GREEDY).choices
+    assert follows_mlx_lm(text, choice.token_ids) == choice.text
+    metrics = urlopen(f"{server.url}/metrics").read().decode()
+    assert float(re.search(r"spec_decode_num_accepted_tokens_total\{.*\} (.*)", metrics)[1]) > 0
+    assert "Drafting: copies" in server.log
+    assert not re.search(r"WARNING.*(specul|draft)", server.log)
+
+
+def test_beam_search_takes_allowed_token_ids_beside_drafts(server):
+    beams = {"use_beam_search": True, "allowed_token_ids": [500, 600], "return_token_ids": True}
+    reply = server.client.completions.create(
+        model="model", prompt="Hi", n=2, max_tokens=2, extra_body=beams
+    )
+    first, second = (choice.token_ids for choice in reply.choices)
+    assert first != second and {*first, *second} == {500, 600}
+
+
 def test_the_log_gives_the_pool_and_the_wired_limit(server):
     assert "KV pool 0.25 GiB" in server.log
     assert float(re.search(r"wired limit ([\d.]+) GiB", server.log)[1]) > 0.25

@@ -90,20 +90,27 @@ def _plan(model: str, mac: int | None, report: Report, tuning_action: str | None
     from metal_plugin.memory.device import read_device, typical_mac
     from metal_plugin.memory.plan import AGENT_CONTEXT
     from metal_plugin.options import PLAN_ONLY
-    from metal_plugin.worker.planning import apply_plan, plan_warnings, plan_without_cache
+    from metal_plugin.platform.auto_draft import choose_drafts
+    from metal_plugin.worker.draft_room import has_draft_room
+    from metal_plugin.worker.planning import (
+        apply_plan,
+        plan_warnings,
+        plan_without_cache,
+        sketch_profile,
+    )
 
     device = typical_mac(mac) if mac else MemoryClaim().beside_others(read_device())
     report["device"] = cast(DeviceFacts, asdict(device))
     vllm_config = EngineArgs(model, additional_config={PLAN_ONLY: True}).create_engine_config()
+    backend = Backend.METAL if mac else selected_backend()
+    choice = choose_drafts(vllm_config, device, backend)
+    report["notes"] += filter(None, [choice.warning])
     features = enabled_features(vllm_config)
     loader = model_loader(features, vllm_config)
-    profile = loader.estimate_memory()
-    for feature in features:
-        profile = feature.add_memory_needs(profile.with_modules(feature.sketch_modules()))
+    profile = sketch_profile(features, loader)
     if profile.layers:
         vllm_config.cache_config.kv_cache_layout = LAYOUT
         fit_block_size(profile.layers, vllm_config)
-        backend = Backend.METAL if mac else selected_backend()
         tuning = UNTUNED if mac else report_tuning(loader, tuning_action, report)
         plan, _ = apply_plan(profile, backend, device, vllm_config, tuning=tuning)
     else:
@@ -113,6 +120,11 @@ def _plan(model: str, mac: int | None, report: Report, tuning_action: str | None
             "--tuning has no effect, since this model and backend have no choices."
         )
     report["plan"] = asdict(plan)
+    report["drafting"] = {"method": choice.method, "model": choice.model, "detail": choice.detail}
+    if choice.method and not has_draft_room(vllm_config):
+        why = "the context needs their memory"
+        why = why if profile.draft_rows else "the model's recurrent state cannot be rewound"
+        report["drafting"] = {"method": None, "model": None, "detail": f"off, since {why}"}
     report["notes"] += plan_warnings(plan, device)
     model_config = vllm_config.model_config
     can_chat = model_config.runner_type == "generate" and not model_config.is_encoder_decoder

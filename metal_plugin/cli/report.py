@@ -29,6 +29,12 @@ class TunedChoice(TypedDict):
     note: str
 
 
+class Drafting(TypedDict):
+    method: str | None  # vLLM's name for it, or None for no drafts.
+    model: str | None  # The drafter's id, if it is not part of the model.
+    detail: str
+
+
 class Report(TypedDict):
     """What the doctor has found. `--json` prints it as it is."""
 
@@ -38,6 +44,7 @@ class Report(TypedDict):
     checks: dict[str, CheckResult]
     device: NotRequired[DeviceFacts]
     plan: NotRequired[dict[str, int]]
+    drafting: NotRequired[Drafting]
     tuning: NotRequired[list[TunedChoice]]
 
 
@@ -48,6 +55,8 @@ def as_text(report: Report) -> str:
         lines.append(f"{'ok    ' if result['ok'] else 'FAILED'}  {name}: {result['detail']}")
     if plan := report.get("plan"):
         lines += ["", *_draw_plan(plan, report["device"]["working_set"])]
+    if drafting := report.get("drafting"):
+        lines.append(f"Drafting: {drafting['detail']}.")
     if choices := report.get("tuning"):
         lines += ["", "The tuner's choices:", *map(_describe_choice, choices)]
     return "\n".join(lines)

@@ -4,7 +4,7 @@ from uuid import uuid4
 
 from vllm.engine.arg_utils import EngineArgs
 
-from metal_plugin.options import ENGINE_ID, GIVEN
+from metal_plugin.options import ACTIVE_SEQS, ENGINE_ID, GIVEN
 from metal_plugin.parallel.config import read_parallel_arguments
 from metal_plugin.platform.flags import refuse_attention_backend
 from metal_plugin.platform.ignored_flags import warn_of_ignored_flags
@@ -23,5 +23,5 @@ def read_arguments(arguments: EngineArgs) -> None:
     # The default is the integer 4, and the command line gives a float.
     if arguments.mm_processor_cache_gb is not EngineArgs.mm_processor_cache_gb:
         given.append("mm_processor_cache_gb")
-    identity = {ENGINE_ID: uuid4().hex}
-    arguments.additional_config = {GIVEN: given} | arguments.additional_config | identity
+    facts = {ENGINE_ID: uuid4().hex, ACTIVE_SEQS: arguments.max_num_active_seqs}
+    arguments.additional_config = {GIVEN: given} | arguments.additional_config | facts

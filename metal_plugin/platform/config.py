@@ -15,6 +15,7 @@ from metal_plugin.memory.plan import check_weights_fit
 from metal_plugin.models.checkpoint import local_checkpoint
 from metal_plugin.options import PLAN_ONLY
 from metal_plugin.parallel.config import configure_parallel
+from metal_plugin.platform.auto_draft import draft_if_asked
 from metal_plugin.platform.eos import add_eos_ids
 from metal_plugin.platform.flags import refuse_unsupported_flags
 from metal_plugin.platform.folders import check_generation_config, check_vocabulary
@@ -31,6 +32,7 @@ def check_and_update_model_config(vllm_config: VllmConfig) -> None:
     configure_parallel(vllm_config)
     add_eos_ids(model_config)
     _enlarge_command_buffers(vllm_config)
+    draft_if_asked(vllm_config)
     # Unless the user chose a length, have vLLM fit it to the pool instead of failing to start.
     if model_config.original_max_model_len is None:
         model_config.original_max_model_len = -1

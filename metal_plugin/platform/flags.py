@@ -12,7 +12,7 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from metal_plugin.backend import VARIABLE, selected_backend
-from metal_plugin.options import INTERNAL, KV_BITS, TIER, TIER_CHOICES, WIRE
+from metal_plugin.options import AUTO_DRAFT, INTERNAL, KV_BITS, TIER, TIER_CHOICES, WIRE
 
 
 class Setting(NamedTuple):
@@ -143,5 +143,6 @@ def _refused_additional_config(config: VllmConfig) -> Iterator[str]:
         elif key == TIER:
             if value not in TIER_CHOICES:
                 yield f"--additional-config {key}={value!r} (it takes one of {TIER_CHOICES})"
-        elif key not in INTERNAL and not (key == WIRE and isinstance(value, bool)):
-            yield f"--additional-config {key}={value!r} ({WIRE} takes true or false)"
+        elif key not in INTERNAL and not (key in (AUTO_DRAFT, WIRE) and isinstance(value, bool)):
+            hint = f"{AUTO_DRAFT} or {WIRE} takes true or false"
+            yield f"--additional-config {key}={value!r} ({hint})"

@@ -39,7 +39,7 @@ def locate_models(arguments: EngineArgs | Namespace) -> None:
 
     spec = arguments.speculative_config or {}
     drafter = spec.get("model") or arguments.spec_model
-    has_weights = (spec.get("method") or arguments.spec_method) in (None, "draft_model", "mtp")
+    has_weights = (spec.get("method") or arguments.spec_method) != "ngram"
     if drafter and has_weights and "/" in str(drafter):  # It can also be the name of a method.
         drafter = _locate(str(drafter), spec.get("revision"), hub)
         if spec.get("model"):

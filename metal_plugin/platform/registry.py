@@ -137,7 +137,8 @@ def _register_models(
     from metal_plugin.features.interface import ParsedConfig
 
     config.architectures = config.architectures or ["MLXForCausalLM"]
-    for architecture in (*config.architectures, *DRAFT_ARCHITECTURES):
+    heads = [name for name in ModelRegistry.get_supported_archs() if "MTP" in name]
+    for architecture in (*config.architectures, *DRAFT_ARCHITECTURES, *heads):
         match = try_match_architecture_defaults(architecture)
         if match is None or match[1][0] == "generate":
             # vLLM needs a subprocess to inspect one of its lazy entries, but not a class.

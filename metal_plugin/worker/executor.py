@@ -25,6 +25,7 @@ _PLANNED = {
         *("block_size", "mamba_block_size", "prefix_cache_retention_interval"),
         *("prefix_match_unit", "enable_mamba_shared_prefix_checkpoint"),
     ),
+    "speculative_config": ("num_speculative_tokens_per_batch_size",),
 }
 
 
@@ -32,6 +33,7 @@ def planned_settings(vllm_config: VllmConfig) -> PlannedSettings:
     return {
         (section, name): getattr(getattr(vllm_config, section), name)
         for section, names in _PLANNED.items()
+        if getattr(vllm_config, section) is not None
         for name in names
     }
 

@@ -1,10 +1,13 @@
 """Makes the memory plan for a model, and turns it into vLLM's settings and MLX's limits."""
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheGroup
 
 from metal_plugin.backend import Backend
 from metal_plugin.cache import specs
@@ -12,18 +15,22 @@ from metal_plugin.cache.defaults import fit_prefix_caching
 from metal_plugin.cache.layers import AttentionLayer, StateLayer
 from metal_plugin.cache.needs import memory_needs
 from metal_plugin.cache.profile import MemoryProfile
+from metal_plugin.cache.quantized import with_cache_dtype
+from metal_plugin.features.interface import Feature
 from metal_plugin.kernels.pieces import score_bytes
 from metal_plugin.kernels.prefill import ScoreBytes, gpu_score_bytes
 from metal_plugin.kernels.tuning import UNTUNED, Tuning
 from metal_plugin.layers.latent import expansion_bytes
 from metal_plugin.layers.submission import MAX_HELD_BYTES
+from metal_plugin.loader import ModelLoader
 from metal_plugin.log import logger
 from metal_plugin.memory.claims import MemoryClaim
 from metal_plugin.memory.device import Device, gib, set_limits
-from metal_plugin.memory.plan import HEADROOM, Flags, Needs, Plan, plan_memory
-from metal_plugin.options import ENGINE_ID, GIVEN, WIRE
+from metal_plugin.memory.plan import AGENT_CONTEXT, HEADROOM, Flags, Needs, Plan, plan_memory
+from metal_plugin.options import AUTO_DRAFTED, ENGINE_ID, GIVEN, WIRE
 from metal_plugin.parallel.ranks import ALONE, Ranks
 from metal_plugin.parallel.setup import num_local_workers
+from metal_plugin.worker.draft_room import fit_draft_widths
 from metal_plugin.worker.sharing import share_steps
 
 
@@ -31,6 +38,45 @@ def memory_claim(vllm_config: VllmConfig) -> MemoryClaim:
     """Return this worker's claim on the machine's memory, which is not published yet."""
     engine = vllm_config.additional_config.get(ENGINE_ID, vllm_config.instance_id)
     return MemoryClaim(engine, num_local_workers(vllm_config))
+
+
+def sketch_profile(features: Sequence[Feature], loader: ModelLoader) -> MemoryProfile:
+    """Return the needs of the model and its features, from sketches in place of their weights."""
+    profile = loader.estimate_memory()
+    if profile.layers:
+        cache_dtype = loader.vllm_config.cache_config.cache_dtype
+        profile = profile._replace(layers=with_cache_dtype(profile.layers, cache_dtype))
+    for feature in features:
+        profile = feature.add_memory_needs(profile.with_modules(feature.sketch_modules()))
+    return profile
+
+
+def wanted_context(vllm_config: VllmConfig) -> int:
+    """Return the context of which the default drafts may take nothing: the user's or an agent's."""
+    model_config = vllm_config.model_config
+    is_given = model_config.original_max_model_len not in (None, -1)
+    return min(
+        model_config.max_model_len, model_config.max_model_len if is_given else AGENT_CONTEXT
+    )
+
+
+def longest_context(
+    profile: MemoryProfile,
+    backend: Backend,
+    device: Device,
+    vllm_config: VllmConfig,
+    tuning: Tuning = UNTUNED,
+) -> int:
+    """Return the context that a plan would hold, or 0 if none fits. This changes no setting."""
+    groups, stage_groups = _groups(profile, vllm_config)
+    needs, flags = _needs_and_flags(profile, backend, groups, stage_groups, vllm_config, tuning)
+    try:
+        plan = _plan(device, needs, flags, profile.min_step_tokens)
+    except ValueError:
+        return 0
+    # A pool whose size the user gave may not hold the context that they gave.
+    lengths = range(1, plan.context + 1)
+    return bisect_right(lengths, plan.pool, key=partial(needs.cache, step=plan.step))
 
 
 def apply_plan(
@@ -47,28 +93,22 @@ def apply_plan(
     Returns the plan, and the number of bytes to offer vLLM so that it allocates the plan's pool.
     With a `claim`, the plan leaves room for those of other engines, and they for it.
     """
-    groups = specs.cache_groups(profile.layers, vllm_config)
-    stage_groups = specs.groups_for_stage(
-        groups, profile.stage_layers or range(len(profile.layers))
-    )
+    groups, stage_groups = _groups(profile, vllm_config)
     block_bytes = specs.block_bytes(stage_groups, overlaid=backend is not Backend.PORTABLE)
-    # Padding and the portable storage make a block larger than its layers need. On a pipeline
-    # stage it is smaller, since it holds only some of the layers.
-    waste = block_bytes * len(groups) / sum(group.page_size_bytes for group in groups)
-    needs = _needs(profile, backend, waste, vllm_config, tuning)
-    flags = _flags(vllm_config, block_bytes)
+    is_auto_drafted = vllm_config.additional_config.get(AUTO_DRAFTED)
     with claim.planning() if claim else nullcontext():
         device = claim.beside_others(device) if claim else device
-        plan = plan_memory(device, needs, flags)
-        if flags.step is None and plan.step < profile.min_step_tokens:
-            plan = plan_memory(device, needs, replace(flags, step=profile.min_step_tokens))
+        if is_auto_drafted and profile.draft_rows:
+            profile = _fit_draft_rows(profile, backend, device, vllm_config, tuning)
+        needs, flags = _needs_and_flags(profile, backend, groups, stage_groups, vllm_config, tuning)
+        plan = _plan(device, needs, flags, profile.min_step_tokens)
         if claim:
             claim.publish(plan.total, is_allocated=False)
 
     largest_page = max(s.page_size_bytes for g in groups for s in g.kv_cache_specs.values())
     num_blocks = min(plan.pool // block_bytes, device.max_buffer // largest_page)
-    of_all_ranks = ranks.gather((num_blocks, plan.concurrency, plan.step))
-    num_blocks, concurrency, step = map(min, zip(*of_all_ranks, strict=True))
+    of_all_ranks = ranks.gather((num_blocks, plan.concurrency, plan.step, profile.draft_rows))
+    num_blocks, concurrency, step, draft_rows = map(min, zip(*of_all_ranks, strict=True))
     scheduler = vllm_config.scheduler_config
     scheduler.max_num_seqs, scheduler.max_num_batched_tokens = concurrency, step
     if scheduler.max_num_scheduled_tokens:  # vLLM fills this in for speculation.
@@ -76,6 +116,8 @@ def apply_plan(
         limit = scheduler.max_num_scheduled_tokens if is_given else step
         scheduler.max_num_scheduled_tokens = min(limit, step)
     share_steps(vllm_config, profile.min_step_tokens)
+    if is_auto_drafted:
+        fit_draft_widths(vllm_config, profile._replace(draft_rows=draft_rows))
     fit_prefix_caching(groups, vllm_config)
     # vLLM divides the offer by the size that a block has when all the groups overlay each other.
     offered = num_blocks * specs.block_bytes(stage_groups, overlaid=True)
@@ -141,6 +183,59 @@ def plan_warnings(plan: Plan, device: Device) -> list[str]:
     return warnings
 
 
+def _fit_draft_rows(
+    profile: MemoryProfile,
+    backend: Backend,
+    device: Device,
+    vllm_config: VllmConfig,
+    tuning: Tuning,
+) -> MemoryProfile:
+    """Give up the default drafts if sampling their rows takes memory that the context needs."""
+    context = partial(
+        longest_context, backend=backend, device=device, vllm_config=vllm_config, tuning=tuning
+    )
+    plain, wanted = profile._replace(draft_rows=0), wanted_context(vllm_config)
+    if (left := context(profile)) >= wanted or left >= context(plain):
+        return profile
+    logger.warning(
+        "Serving without drafts, whose memory would leave a context of under %d tokens. To make "
+        "room, pass a lower --max-model-len, or --kv-cache-dtype int8_affine.",
+        wanted,
+    )
+    return plain
+
+
+def _plan(device: Device, needs: Needs, flags: Flags, min_step_tokens: int) -> Plan:
+    plan = plan_memory(device, needs, flags)
+    if flags.step is None and plan.step < min_step_tokens:
+        return plan_memory(device, needs, replace(flags, step=min_step_tokens))
+    return plan
+
+
+def _groups(
+    profile: MemoryProfile, vllm_config: VllmConfig
+) -> tuple[Sequence[KVCacheGroup], Sequence[KVCacheGroup]]:
+    """Return the cache groups of the whole model, and those of this worker's stage."""
+    groups = specs.cache_groups(profile.layers, vllm_config)
+    stage = profile.stage_layers or range(len(profile.layers))
+    return groups, specs.groups_for_stage(groups, stage)
+
+
+def _needs_and_flags(
+    profile: MemoryProfile,
+    backend: Backend,
+    groups: Sequence[KVCacheGroup],
+    stage_groups: Sequence[KVCacheGroup],
+    vllm_config: VllmConfig,
+    tuning: Tuning,
+) -> tuple[Needs, Flags]:
+    block_bytes = specs.block_bytes(stage_groups, overlaid=backend is not Backend.PORTABLE)
+    # Padding and the portable storage make a block larger than its layers need. On a pipeline
+    # stage it is smaller, since it holds only some of the layers.
+    waste = block_bytes * len(groups) / sum(group.page_size_bytes for group in groups)
+    return _needs(profile, backend, waste, vllm_config, tuning), _flags(vllm_config, block_bytes)
+
+
 def _needs(
     profile: MemoryProfile,
     backend: Backend,
@@ -161,7 +256,8 @@ def _needs(
     )
     layers = {layer for layer in profile.layers if isinstance(layer, AttentionLayer)}
     extras = [x for layer in layers for x in _prefill_bytes(layer, backend, tuning, max_model_len)]
-    scratch = needs.scratch + profile.scratch + max((extra.fixed for extra in extras), default=0)
+    scratch = needs.scratch + profile.scratch + profile.draft_rows * profile.draft_row_bytes
+    scratch += max((extra.fixed for extra in extras), default=0)
     # Off Metal, our attention holds its scores, unless the model runs an attention of its own.
     if backend is not Backend.METAL and not profile.score_pair:
         scratch += score_bytes([v for layer in layers for v in layer.attn_variants], max_model_len)

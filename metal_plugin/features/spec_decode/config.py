@@ -5,10 +5,9 @@ from dataclasses import fields
 from vllm.config import SpeculativeConfig, VllmConfig
 
 from metal_plugin.features.spec_decode.loading import NETWORK_METHODS, check_drafter
+from metal_plugin.options import MAX_DRAFTS
 from metal_plugin.parallel.config import refuse_with_shards
 
-# With the token before them, a request's drafts fill at most 16 rows of a step.
-MAX_DRAFTS = 15
 _METHODS = ("ngram", *NETWORK_METHODS)
 # These fields of SpeculativeConfig must keep their defaults.
 REFUSED_FIELDS = (

@@ -4,7 +4,6 @@ A flag on the command line or in a `--config` file overrides any of them.
 """
 
 import os
-import re
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -12,9 +11,9 @@ from collections.abc import Sequence
 from vllm.config import SchedulerConfig
 from vllm.logger import configure_logging_from_args
 
-from metal_plugin.log import logger
+from metal_plugin.log import logger, one_line
 from metal_plugin.network import LOOPBACK
-from metal_plugin.options import SHARE
+from metal_plugin.options import AUTO_DRAFT, SHARE
 from metal_plugin.platform.process import interrupt_start_up
 from metal_plugin.platform.serving.config_file import honour_config_file
 from metal_plugin.platform.serving.network import report_host
@@ -56,11 +55,13 @@ def configure_parser(parser: ArgumentParser) -> None:
         # vLLM also parses an empty command line with a second parser, only to learn the
         # defaults. No model is inspected for that.
         if not unknown and (is_serve or args != []):
+            if "launch" not in parser.prog.split():  # That command starts no engine.
+                parsed.additional_config = {AUTO_DRAFT: True} | parsed.additional_config
             try:
                 _finish_arguments(parsed)
             except (ValueError, OSError) as error:
                 logger.debug("The arguments were refused", exc_info=True)
-                sys.exit(f"error: {_one_line(error)}")
+                sys.exit(f"error: {one_line(error)}")
         parsed.enable_auto_tool_choice = bool(parsed.enable_auto_tool_choice)
         parsed.reasoning_parser = parsed.reasoning_parser or ""
         return parsed, unknown
@@ -76,17 +77,6 @@ def _leave_sharing_to_plan(args: Namespace, is_served: bool) -> None:
         setattr(args, name, getattr(SchedulerConfig, name))
     if is_served and len(left_out) == len(names):
         args.additional_config = args.additional_config | {SHARE: True}
-
-
-def _one_line(error: Exception) -> str:
-    """Return an error's message, without what pydantic wraps around those of vLLM's configs."""
-    message = str(error)
-    if hasattr(error, "errors"):
-        first = error.errors()[0]
-        message = ": ".join(
-            [*map(str, first["loc"][:1]), first["msg"].removeprefix("Value error, ")]
-        )
-    return re.sub(r"\s*\n\s*", " ", message).strip()
 
 
 def _finish_arguments(args: Namespace) -> None:

@@ -1,10 +1,15 @@
-"""Finds the fields of an HTTP request that vLLM's beam search would drop without a word."""
+"""Finds what vLLM's beam search would drop from a request, and keeps it working beside drafts."""
 
+import copy
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter, ValidationError
 
 from metal_plugin.models.configs import Config
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.input_processor import InputProcessor
 
 # For each such field, the values besides an empty one that ask for nothing.
 DROPPED: dict[str, tuple[object, ...]] = {
@@ -33,6 +38,17 @@ def dropped_by_beam_search(fields: Config) -> list[str]:
         and value not in neutral
     ]
     return dropped + [name for name in _DROPPED_EVEN_IF_ZERO if fields.get(name) is not None]
+
+
+def allow_token_lists(processor: "InputProcessor") -> None:
+    """Let beam search take `allowed_token_ids` on a server that drafts.
+
+    vLLM refuses that if the input processor's config is speculative, which it reads for nothing
+    else. A beam's request is for one token, so it never has drafts.
+    """
+    if processor.vllm_config.speculative_config is not None:
+        processor.vllm_config = copy.copy(processor.vllm_config)
+        processor.vllm_config.speculative_config = None
 
 
 def _parsed(kind: type, value: object) -> object:

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm import envs
 
 from metal_plugin.models.configs import Config
-from metal_plugin.platform.serving.beam_search import dropped_by_beam_search
+from metal_plugin.platform.serving.beam_search import allow_token_lists, dropped_by_beam_search
 
 # A token id takes a few bytes of JSON, and some 60 once it is parsed. So a body may have one comma
 # for this many bytes of its limit, which by default allows two million token ids.
@@ -30,6 +30,8 @@ class Bodies:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
+        if engine := getattr(getattr(scope.get("app"), "state", None), "engine_client", None):
+            allow_token_lists(engine.input_processor)
         is_read = False
 
         async def receive_checked() -> Message:
