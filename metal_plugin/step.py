@@ -30,6 +30,10 @@ class RequestState:
 
 
 DraftTokens = dict[RequestState, mx.array]
+# A step with drafts has at most this many rows. Beyond that, it is bound by arithmetic and not by
+# memory bandwidth, so a rejected draft is no longer cheap.
+MAX_ROWS = 48
+LONG_CONTEXT = 32768  # `StepTimes` gives the time of attention over this many tokens.
 
 
 class Step(NamedTuple):
@@ -43,6 +47,15 @@ class Step(NamedTuple):
     first_logits_row: dict[RequestState, int]
     sampling_states: list[SamplingState]  # One for each row of logits.
     sampled_positions: list[int]  # The position of the token that each row of logits gives.
+
+
+class StepTimes(NamedTuple):
+    """What a step of the model takes, as a multiple of a step of one row at a short context."""
+
+    by_rows: dict[int, float]  # The time at a short context, for some numbers of rows from 1 up.
+    # What a span adds for each `LONG_CONTEXT` tokens of its context, for some lengths from 1 up.
+    by_query_len: dict[int, float]
+    is_timed: bool = False  # Whether these were measured on this machine, or are estimates.
 
 
 class EncoderInputs(NamedTuple):

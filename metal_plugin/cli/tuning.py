@@ -5,7 +5,7 @@ from metal_plugin.cache.specs import page_sizes
 from metal_plugin.cli.report import Report, TunedChoice
 from metal_plugin.kernels.tuning import UNTUNED, Tuning
 from metal_plugin.loader import ModelLoader
-from metal_plugin.tuning import store, tuner
+from metal_plugin.tuning import steps, store, tuner
 from metal_plugin.tuning.float16 import float16_gain
 
 
@@ -26,6 +26,17 @@ def report_tuning(loader: ModelLoader, action: str | None, report: Report) -> Tu
             row["choice"], row["note"] = result.choice, result.note
             row["milliseconds"] = result.milliseconds
             tuning = tuning if result.choice == default else contest.apply(result.choice, tuning)
+        report.setdefault("tuning", []).append(row)
+
+    name = steps.result_name(loader.vllm_config)
+    if action == "redo":
+        store.forget(name)
+    elif action == "skip":
+        steps.skip(loader.vllm_config)
+    if (result := store.load(name)) and result.milliseconds:
+        row = TunedChoice(
+            contest=name, choice=result.choice, milliseconds=result.milliseconds, note=result.note
+        )
         report.setdefault("tuning", []).append(row)
 
     if gain := float16_gain(report["device"]["name"], loader.config["model_type"], loader.dtype):

@@ -25,7 +25,7 @@ from metal_plugin.memory.device import Device
 from metal_plugin.models.checkpoint import Checkpoint
 from metal_plugin.models.configs import Config
 from metal_plugin.models.interface import Model
-from metal_plugin.step import DraftTokens, EncoderInputs, RequestState, Step
+from metal_plugin.step import DraftTokens, EncoderInputs, RequestState, Step, StepTimes
 from metal_plugin.upstream import RequestOrigin
 
 
@@ -148,24 +148,27 @@ class LoadedFeature:
 
 # Takes the number of drafts that were accepted for each request that sampled in a step.
 OnSettled = Callable[[dict[RequestState, int]], None]
+NumRows = dict[RequestState, int]
 
 
 class Speculator(LoadedFeature, ABC):
     """A feature that adds draft tokens to a step. The runner verifies them as ordinary rows."""
 
     @abstractmethod
-    def choose_num_drafts(
-        self, reserved: dict[RequestState, int], num_reqs: int, num_tokens: int
-    ) -> dict[RequestState, int]:
-        """Return how many drafts are worth making for each request, given its `reserved` rows.
+    def set_step_times(self, step_times: StepTimes) -> None:
+        """Take what the model's steps cost. This comes before the first step, and on waking."""
 
-        `num_reqs` and `num_tokens` are the step's size without drafts. The previous step may
-        still be running. If the result is not empty, the runner waits for it and calls `propose`.
+    @abstractmethod
+    def should_wait(self, reserved: NumRows, num_tokens: NumRows) -> bool:
+        """Return whether drafts are worth a wait for the previous step, which is still running.
+
+        `reserved` has the rows that each request may fill with drafts, and `num_tokens` has every
+        scheduled request's rows without them.
         """
 
     @abstractmethod
-    def propose(self, num_drafts: dict[RequestState, int], pool: KVPool) -> DraftTokens:
-        """Return at most that many drafts for each request."""
+    def propose(self, reserved: NumRows, num_tokens: NumRows, pool: KVPool) -> DraftTokens:
+        """Return the drafts that are worth verifying. Every earlier step has been settled."""
 
     @abstractmethod
     def observe(

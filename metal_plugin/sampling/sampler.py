@@ -42,6 +42,8 @@ class SamplingState:
 
         The first is this state. State i is a copy whose processors have seen the first i drafts.
         """
+        if not self.processors and not self.final_processors:
+            return [self] * (1 + drafts.size)
         states = [self]
         for index in range(drafts.size):
             state = copy.copy(states[-1])

@@ -18,7 +18,7 @@ from metal_plugin.tuning.store import Result
 
 MAX_SECONDS = 20
 # No contest or round starts in the last seconds, since compiling cannot be cut off.
-_MARGIN_SECONDS = 4
+USABLE_SECONDS = MAX_SECONDS - 4
 _NO_TIME = "there was no time left"
 
 
@@ -39,7 +39,7 @@ def tune(contests: Sequence[Contest], can_time: bool) -> Tuning:
 
     Every choice but a default has just passed its check, which has also compiled its kernels.
     """
-    tuning, deadline = UNTUNED, timing.now() + MAX_SECONDS - _MARGIN_SECONDS
+    tuning, deadline = UNTUNED, timing.now() + USABLE_SECONDS
     for index, contest in enumerate(contests, 1):
         default = contest.candidates[0]
         if result := stored_result(contest):

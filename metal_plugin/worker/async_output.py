@@ -63,7 +63,7 @@ class AsyncOutput(AsyncModelRunnerOutput):
         sampled = self._read_token_ids()
         if not step.draft_token_ids:
             return {request: [sampled[row]] for request, row in step.first_logits_row.items()}
-        inputs, new = np.array(step.batch.input_ids)[step.batch.logits_indices, 0], {}
+        inputs, new = np.array(step.batch.input_ids.tolist())[step.batch.logits_indices, 0], {}
         for request, first in step.first_logits_row.items():
             row, last = first, first + len(step.draft_token_ids.get(request, ()))
             while row < last and sampled[row] == inputs[row + 1]:

@@ -35,7 +35,7 @@ from metal_plugin.memory.device import Device
 from metal_plugin.models.checkpoint import Checkpoint
 from metal_plugin.models.interface import Model
 from metal_plugin.parallel.shard import Shard
-from metal_plugin.step import DraftTokens, EncoderInputs, RequestState, Step
+from metal_plugin.step import DraftTokens, EncoderInputs, RequestState, Step, StepTimes
 from metal_plugin.worker.async_output import AsyncOutput
 from metal_plugin.worker.packing import pack_step
 
@@ -88,6 +88,8 @@ class MetalModelRunner:
         self._execute_model_state: _ExecuteModelState | None = None
         self._early_errors: dict[str, RequestError] = {}  # The next output will carry these.
         self._dropped_req_ids: list[str] = []  # Those of a step that sleep has cut short.
+        self._num_placeholders = 0  # The most drafts that the scheduler allows in the next step.
+        self._step_times: StepTimes | None = None
 
     # Loading and sleep
 
@@ -95,6 +97,14 @@ class MetalModelRunner:
         model = self._loader.load(self._checkpoint, self._device, self._shard)
         features = (f.load(model, self._checkpoint, self._device) for f in self._features)
         self.loaded = LoadedState(model, [f for f in features if f is not None])
+        if self._step_times:
+            self.set_step_times(self._step_times)
+
+    def set_step_times(self, step_times: StepTimes) -> None:
+        """Tell the speculator what steps cost, now and whenever it is loaded again."""
+        self._step_times = step_times
+        if speculator := self._speculator():
+            speculator.set_step_times(step_times)
 
     def require_loaded(self) -> LoadedState:
         if self.loaded is None:
@@ -186,6 +196,7 @@ class MetalModelRunner:
         if not has_tokens:
             return ModelRunnerOutput(req_ids=[])
 
+        self._num_placeholders = scheduler_output.num_spec_tokens_to_schedule
         step = self._pack(scheduler_output, pool)
         batch = step.batch
         context = ForwardContext(needs_hidden_states=self.needs_hidden_states(step))
@@ -242,7 +253,7 @@ class MetalModelRunner:
         if self._execute_model_state is not None:
             drafts = self._execute_model_state.step.draft_token_ids
             return DraftTokenIds([r.req_id for r in drafts], list(map(int_list, drafts.values())))
-        count = self.vllm_config.num_speculative_tokens if self._speculator() else 0
+        count = self._num_placeholders if self._speculator() else 0
         return DraftTokenIds(list(self.requests), [[-1] * count for _ in self.requests])
 
     def dummy_run(self) -> None:
@@ -351,11 +362,10 @@ class MetalModelRunner:
         # vLLM promises users' logits processors one row for each request.
         if (speculator := self._speculator()) is None or self.sampler.custom.active_req_ids:
             return {}
-        counts = speculator.choose_num_drafts(reserved, len(num_tokens), sum(num_tokens.values()))
-        if not counts:
+        if self._unsettled and not speculator.should_wait(reserved, num_tokens):
             return {}
         self.settle(keep=0)
-        return speculator.propose(counts, pool)
+        return speculator.propose(reserved, num_tokens, pool)
 
     def _speculator(self) -> Speculator | None:
         return next((f for f in self.loaded_features if isinstance(f, Speculator)), None)

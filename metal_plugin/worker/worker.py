@@ -29,7 +29,9 @@ from metal_plugin.parallel.pipeline import PipelineStage
 from metal_plugin.parallel.ranks import join_ranks, join_replicas
 from metal_plugin.parallel.setup import choose_shard, num_local_workers, worker_device
 from metal_plugin.parallel.watch import end_rank
-from metal_plugin.tuning.tuner import model_contests, tune
+from metal_plugin.tuning import timing
+from metal_plugin.tuning.steps import step_times
+from metal_plugin.tuning.tuner import USABLE_SECONDS, model_contests, tune
 from metal_plugin.worker.backends import check_pool, checked_backend
 from metal_plugin.worker.executor import PlannedSettings, planned_settings
 from metal_plugin.worker.failures import let_requests_fail
@@ -45,6 +47,7 @@ class MetalWorker(WorkerBase):
 
     def init_device(self) -> None:
         self.backend, self.tuning = selected_backend(), UNTUNED
+        self._tuning_seconds = 0.0
         self.features = enabled_features(self.vllm_config)
         self._failure: Exception | None = None
         self._stopped = threading.Event()
@@ -110,9 +113,14 @@ class MetalWorker(WorkerBase):
         """Return this Mac's choices among the kernels, and time those that it has not made yet."""
         model = self.model_runner.require_loaded().model
         contests = model_contests(self.backend, model, self.layers, page_sizes)
-        # Workers that share the GPU would disturb each other's timing.
-        can_time = self.backend is Backend.METAL and num_local_workers(self.vllm_config) == 1
-        return tune(contests, can_time)
+        started = timing.now()
+        tuning = tune(contests, self._can_time())
+        self._tuning_seconds = timing.now() - started
+        return tuning
+
+    def _can_time(self) -> bool:
+        """Workers that share the GPU would disturb each other's timing."""
+        return self.backend is Backend.METAL and num_local_workers(self.vllm_config) == 1
 
     def planned_settings(self) -> PlannedSettings:
         """Tell `PlannedExecutor` what the plan has chosen."""
@@ -138,7 +146,15 @@ class MetalWorker(WorkerBase):
         check_pool(loaded.pool, loaded.layers)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        """Do nothing, since the check in `determine_available_memory` has compiled the shaders."""
+        """Find what steps cost, for speculation. The start-up check has compiled the shaders."""
+        if self.vllm_config.speculative_config is not None:
+            loaded = self.model_runner.require_loaded()
+            assert loaded.pool is not None
+            # A rank that stopped timing before the others would leave them waiting.
+            can_time = self._can_time() and self.ranks.size == 1
+            seconds = USABLE_SECONDS - self._tuning_seconds if can_time else 0
+            times = step_times(loaded.model, loaded.pool, self.vllm_config, seconds)
+            self.model_runner.set_step_times(self.ranks.gather(times)[0])
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def get_supported_tasks(self) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
 """The drafts themselves, against their references, and when they are made."""
 
+from unittest import mock
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -8,7 +10,6 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 from vllm import EngineArgs, SamplingParams
 
-from metal_plugin.features.spec_decode.pacing import Acceptance
 from tests.support import drafts, scenarios
 from tests.support.backends import BACKENDS
 from tests.support.drafts import DRAFTS, eager
@@ -110,17 +111,13 @@ def test_ngram_drafts_what_followed_the_latest_longest_match(checkpoint):
 
 def test_drafting_backs_off_and_steps_overlap_again(checkpoint):
     options = drafts.options("draft_model", checkpoint("llama", num_hidden_layers=1))
-    with engine(checkpoint("llama"), disable_log_stats=False, **options) as running:
-        running.drafter.cost = 0.1
-        running.check([prompt(0, 10)], max_tokens=200)  # which no random model can foretell
-        assert 0 < counters(running)["draft_tokens"].value < 30
-
-
-def test_fewer_drafts_for_worse_odds_and_larger_batches():
-    good, poor = Acceptance(hits=9, misses=1), Acceptance(hits=1, misses=4)
-    counts = [good.best_num_drafts(7, streams, 0.08) for streams in (1, 4, 16, 64)]
-    assert counts == sorted(counts, reverse=True) and counts[0] >= 5 and counts[-1] == 0
-    assert poor.best_num_drafts(7, 1, 0.08) == 1
+    with engine(checkpoint("llama"), **options) as running:
+        drafter = running.drafter
+        drafter.cost = 0.1
+        drafts.without_clock(running, row_cost=0.12)
+        with mock.patch.object(drafter, "propose", wraps=drafter.propose) as propose:
+            running.check([prompt(0, 10)], max_tokens=200)  # which no random model can foretell
+    assert 0 < sum(sum(call.args[0].values()) for call in propose.call_args_list) < 30
 
 
 @pytest.mark.parametrize(
@@ -137,7 +134,7 @@ def test_fewer_drafts_for_worse_odds_and_larger_batches():
             "hidden size is 32",
         ),
         ("gemma4", "mtp", None, {}, "Gemma 4 with its assistant"),
-        ("llama", "ngram", None, {"num_speculative_tokens": 8}, "at most 7 drafts"),
+        ("llama", "ngram", None, {"num_speculative_tokens": 16}, "at most 15 drafts"),
         ("llama", "ngram", None, {"rejection_sample_method": "block"}, "rejection_sample_method"),
     ],
 )

@@ -7,8 +7,10 @@ from unittest import mock
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from metal_plugin.features.spec_decode.pacing import Acceptance
+from metal_plugin.features.interface import Speculator
+from metal_plugin.features.spec_decode.pacing import Pacer
 from metal_plugin.models.vlm import import_vlm
+from metal_plugin.step import MAX_ROWS, StepTimes
 from tests.support import tiny
 from tests.support.architectures import FULL, SLIDING, VOCAB, config_for
 
@@ -70,9 +72,34 @@ def options(method, model=None, **more):
     return {"speculative_config": config | ({"model": str(model)} if model else {})}
 
 
+def full_width(running):
+    """Return a context in which the drafter alone drafts, as far as it may, whatever that costs."""
+    speculator = running.feature(Speculator)
+    paced = speculator.plan
+
+    def plan(reserved, num_tokens):
+        paced(reserved, num_tokens)  # The host's time includes this.
+        room = (MAX_ROWS - sum(num_tokens.values())) // len(reserved)
+        limits = {
+            speculator._states[r.req_id]: speculator.max_drafts(r, min(n, room), running.drafter)
+            for r, n in reserved.items()
+        }
+        ordered = sorted(filter(limits.get, limits), key=limits.get, reverse=True)
+        return {}, {state: limits[state] for state in ordered}
+
+    return mock.patch.object(speculator, "plan", plan)
+
+
+def without_clock(running, row_cost=0.05):
+    """Make an engine pace its drafts by fixed costs, so that a test's outcome is repeatable."""
+    table = StepTimes({1: 1, 2: 1 + row_cost}, {1: 0, 2: 0})
+    drafter = running.drafter
+    running.feature(Speculator)._pacer = Pacer(table, False, drafter.cost, drafter.block_drafts > 0)
+
+
 @contextmanager
 def eager(running, rewrite=None):
-    """Drafts as far as it may. Yields a list that gains (tokens so far, drafts) as it does.
+    """Drafts at `full_width`. Yields a list that gains (tokens so far, drafts) as it does.
 
     `rewrite(tokens, count)` gives drafts to take the place of the drafter's own.
     """
@@ -86,10 +113,7 @@ def eager(running, rewrite=None):
         made.extend((state.request.token_ids[:], ids.tolist()) for state, ids in drafts.items())
         return drafts
 
-    with (
-        mock.patch.object(Acceptance, "best_num_drafts", lambda self, limit, *_: max(limit, 0)),
-        mock.patch.multiple(drafter, propose=proposing, may_propose=lambda state: True),
-    ):
+    with full_width(running), mock.patch.object(drafter, "propose", proposing):
         yield made
 
 

@@ -1,42 +1,159 @@
-"""Drafts the tokens that followed the last time that a request's latest tokens occurred in it."""
+"""Copies: drafts of the tokens that followed an earlier occurrence of a request's latest tokens."""
 
-from array import array
-from itertools import cycle, islice
+from bisect import bisect_left
+from collections import defaultdict
+from itertools import cycle, islice, takewhile
+from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from metal_plugin.cache.pool import KVPool
+from metal_plugin.features.spec_decode.acceptance import Acceptance, Forecast, Odds
 from metal_plugin.features.spec_decode.drafter import Drafter, Drafts, DraftState, NumDrafts
 
-_TOKEN_BYTES = array("i").itemsize
+_MAX_KEY_LEN = 8  # The index's n-grams have at most this many tokens.
+_MAX_CANDIDATES = 64  # A search tries this many of the latest occurrences of its n-gram.
+# An entry of the index is one int64: an n-gram's hash, and below it the position after the n-gram.
+_POSITION_BITS, _HASH_MASK, _MULTIPLIER = 26, 2**37 - 1, 1_000_003
+# The prior chance that a match goes on for another token, from each of these lengths up.
+_PRIORS = {1: 0.15, 2: 0.25, 3: 0.35, 4: 0.5, 6: 0.65, 8: 0.8, 12: 0.88, 20: 0.92, 32: 0.95}
+_LONG_MATCH = max(_PRIORS)
+# This maps the length of a match to the index of its prior.
+_KINDS = np.searchsorted(list(_PRIORS), np.arange(_LONG_MATCH + 1), side="right") - 1
+
+
+class Match(NamedTuple):
+    """An earlier occurrence of the last tokens of a text."""
+
+    end: int  # The index of the token that followed it.
+    length: int  # This may fall short of the true length, from `_LONG_MATCH` tokens on.
+    text_len: int
+
+
+class NgramIndex:
+    """Finds matches in a text that grows, in a time that does not depend on its length."""
+
+    def __init__(self, token_ids: list[int], min_len: int, max_len: int) -> None:
+        """The index keeps `token_ids`, which its owner extends."""
+        self._token_ids, self._min_len, self._max_len = token_ids, min_len, max_len
+        self._key_len = min(min_len, _MAX_KEY_LEN)
+        # The n-grams so far are hashed and sorted in bulk. The last waits for a token to follow it.
+        tokens = np.array(token_ids[:-1], np.int64)
+        ends = np.arange(self._key_len, len(token_ids))
+        hashes = np.zeros(len(ends), np.int64)
+        for offset in range(self._key_len):
+            hashes = (hashes * _MULTIPLIER + tokens[offset : offset + len(ends)]) & _HASH_MASK
+        self._entries = np.sort(hashes << _POSITION_BITS | ends).data
+        self._later_ends: defaultdict[int, list[int]] = defaultdict(list)
+        self._next_end = max(self._key_len, len(token_ids))
+
+    def find(self, hint: int = 0) -> Match | None:
+        """Return the longest match of up to `max_len` tokens, and the latest among equals.
+
+        An n-gram may occur too often to try every place, so `hint` is the end of one more to try.
+        """
+        text_len = len(self._token_ids)
+        if text_len <= self._min_len:
+            return None
+        while self._next_end < text_len:
+            self._later_ends[self._hash(self._next_end)].append(self._next_end)
+            self._next_end += 1
+        key = self._hash(text_len)
+        ends = self._later_ends.get(key, [])[: -_MAX_CANDIDATES - 1 : -1]
+        first = key << _POSITION_BITS
+        index = bisect_left(self._entries, first + (1 << _POSITION_BITS))
+        while index and len(ends) < _MAX_CANDIDATES and self._entries[index - 1] >= first:
+            index -= 1
+            ends.append(self._entries[index] - first)
+        best_end, best_len = 0, self._min_len - 1
+        for end in (*ends, hint):
+            if (length := self._match_len(end, self._max_len)) > best_len:
+                best_end, best_len = end, length
+                if length == self._max_len:
+                    best_len = max(length, self._match_len(end, _LONG_MATCH))
+                    break
+        return Match(best_end, best_len, text_len) if best_end else None
+
+    def _hash(self, end: int) -> int:
+        value = 0
+        for token_id in self._token_ids[end - self._key_len : end]:
+            value = (value * _MULTIPLIER + token_id) & _HASH_MASK
+        return value
+
+    def _match_len(self, end: int, limit: int) -> int:
+        """Return how many of the tokens before `end`, up to `limit`, the text also ends with."""
+        tokens, length, limit = self._token_ids, 0, min(limit, end)
+        while length < limit and tokens[end - 1 - length] == tokens[-1 - length]:
+            length += 1
+        return length
+
+
+class _Copier:
+    """What is kept for one request: the index of its text, its latest match and its luck."""
+
+    def __init__(self, index: NgramIndex) -> None:
+        self.index, self.acceptance = index, Acceptance()
+        self.match: Match | None = None
+        self.text_len = 0  # The length of the text at the latest search.
 
 
 class NgramDrafter(Drafter):
+    # A prompt's placeholders for images may lie outside the vocabulary, and a copy stops at one.
+    vocab_size = 2**31
+
     def __init__(self, prompt_lookup_min: int, prompt_lookup_max: int) -> None:
-        self._lengths = range(prompt_lookup_min, prompt_lookup_max + 1)
+        self._lengths = (prompt_lookup_min, prompt_lookup_max)
+        self._odds = Odds(list(_PRIORS.values()))
+        self._copiers: dict[DraftState, _Copier] = {}
+
+    def forget(self, state: DraftState) -> None:
+        self._copiers.pop(state, None)
 
     def may_propose(self, state: DraftState) -> bool:
         """Waiting for the last token is worthwhile only if the ones before it already match."""
-        return _end_of_match(state, self._lengths[0]) is not None
+        return self._search(state).match is not None
+
+    def forecast(self, state: DraftState, count: int) -> Forecast:
+        """Return the forecast for a copy of `count` tokens, once `may_propose` has found one."""
+        copier, request = self._copiers[state], state.request
+        assert copier.match is not None
+        # A token that is still on the device must go on with the match as well.
+        num_unknown = request.num_computed_tokens + 1 - len(request.token_ids)
+        kinds = _kinds(copier.match, num_unknown + count)
+        expected = self._odds.forecast(copier.acceptance, kinds).expected
+        # Every match shows how far it held, copied or not, so there is no need to hope.
+        return Forecast(expected[num_unknown:], expected[num_unknown:])
 
     def propose(self, num_drafts: NumDrafts, pool: KVPool) -> Drafts:
         drafts = {}
         for state, count in num_drafts.items():
-            ends = (_end_of_match(state, length) for length in reversed(self._lengths))
-            if start := next(filter(None, ends), None):
+            if match := self._search(state).match:
                 # If what follows the match reaches the end of the text, the text is repeating.
-                following = cycle(state.request.token_ids[start : start + count])
-                drafts[state] = mx.array(list(islice(following, count)))
+                following = cycle(state.request.token_ids[match.end : match.end + count])
+                if ids := list(takewhile(self.vocab_size.__gt__, islice(following, count))):
+                    drafts[state] = mx.array(ids)
         return drafts
 
+    def _search(self, state: DraftState) -> _Copier:
+        """Bring a request's match up to date, and learn how far the previous one held."""
+        tokens = state.request.token_ids
+        if (copier := self._copiers.get(state)) is None:
+            copier = self._copiers[state] = _Copier(NgramIndex(tokens, *self._lengths))
+        if not (num_new := len(tokens) - copier.text_len):
+            return copier
+        hint = 0
+        copier.acceptance.age(num_new)
+        if match := copier.match:
+            held = 0
+            while held < num_new and tokens[match.end + held] == tokens[match.text_len + held]:
+                held += 1
+            self._odds.observe(copier.acceptance, _kinds(match, num_new), held)
+            hint = match.end + num_new
+        copier.match, copier.text_len = copier.index.find(hint), len(tokens)
+        return copier
 
-def _end_of_match(state: DraftState, length: int) -> int | None:
-    """Find the request's last `length` tokens earlier in it. Returns the index after them."""
-    text = state.token_bytes
-    text += array("i", state.request.token_ids[len(text) // _TOKEN_BYTES :]).tobytes()
-    pattern, stop = text[-length * _TOKEN_BYTES :], len(text) - _TOKEN_BYTES
-    while (found := text.rfind(pattern, 0, stop)) >= 0:
-        if not found % _TOKEN_BYTES:  # Otherwise the bytes match across the tokens' boundaries.
-            return found // _TOKEN_BYTES + length
-        stop = found + len(pattern) - 1
-    return None
+
+def _kinds(match: Match, count: int) -> np.ndarray:
+    """Return the kind of each of `count` copied tokens. Each one lengthens the match."""
+    return _KINDS.take(np.arange(match.length, match.length + count), mode="clip")
