@@ -6,6 +6,7 @@ import json
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
+from mlx_lm.models import gemma4_text
 
 from metal_plugin.features.spec_decode.loading import quantize_drafter
 from metal_plugin.models.configs import text_config
@@ -109,16 +110,18 @@ def vlm_target(model_type, folder):
     saved = {"vision_config": {}, "audio_config": {}} | saved if "text_config" in saved else saved
     args = package.ModelConfig.from_dict(copy.deepcopy(saved))
     args = import_vlm("utils").update_module_configs(args, package, saved, ["text", "vision"])
-    arguments = (args.text_config, args) if model_type == "qwen3_5" else (text_of(args),)
-    model = import_vlm(f"models.{model_type}.language").LanguageModel(*arguments)
+    language_model = import_vlm(f"models.{model_type}.language").LanguageModel
+    if model_type == "qwen3_5":
+        model = language_model(args.text_config, args)
+    elif model_type == "gemma4":  # The two libraries have different defaults for RoPE.
+        args.text_config.rope_parameters = gemma4_text.ModelArgs().rope_parameters
+        model = language_model(args.text_config)
+    else:
+        model = language_model(args)
     weights = mx.load(str(folder / "model.safetensors"))
     model.load_weights([(k.removeprefix("language_model."), v) for k, v in weights.items()])
     model.eval()
     return model
-
-
-def text_of(args):
-    return getattr(args, "text_config", args)
 
 
 def quantized(module):
@@ -135,7 +138,7 @@ def vlm_loop(target, drafter, tokens, num_drafts, max_tokens, first=None):
     is_eagle = hasattr(drafter.config, "capture_layer_ids")
     layer_ids = drafter.config.capture_layer_ids if is_eagle else drafter.config.target_layer_ids
     cache, inputs = import_vlm("models.cache").make_prompt_cache(target), mx.array([tokens])
-    vars(target).update(_position_ids=None, _rope_deltas=None)
+    target._position_ids = target._rope_deltas = None
     output = target(inputs, cache=cache, capture_layer_ids=layer_ids)
     hidden = mx.concatenate(output.hidden_states, axis=-1)
     first = output.logits[0, -1].argmax().item() if first is None else first

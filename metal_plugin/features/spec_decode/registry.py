@@ -26,6 +26,7 @@ def register_drafter(parsed: ParsedConfig, text_model: type) -> None:
             ModelRegistry.register_model(architecture, _drafter_class(text_model, method))
         return
     # If this model is given as a drafter, `check_drafter` then gets to say that it is none.
+    ModelRegistry.register_model("DSparkDraftModel", text_model)
     for prefix, name in product(("DFlash", "Eagle3"), saved_names):
         ModelRegistry.register_model(prefix + name, text_model)
 

@@ -99,8 +99,13 @@ class BlockHead:
         """Rows that all see the same keys attend as the heads of one token, the block's last."""
         window, has_sinks = self._window(attention), attention.attention_sink_bias is not None
         count = 1 if attention.is_causal else self.num_rows(block_size)
-        window = window and window + count - 1
-        return AttentionParams(count * attention.n_heads, attention.scale, window, 0.0, has_sinks)
+        return AttentionParams(
+            count * attention.n_heads,
+            attention.scale,
+            window and window + count - 1,
+            has_sinks=has_sinks,
+            single_token=not attention.is_causal,
+        )
 
     def _cache_layer(self, attention: nn.Module) -> AttentionLayer:
         return AttentionLayer(
