@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,7 +10,6 @@ import numpy as np
 
 from metal_plugin.cache.layers import Layer
 from metal_plugin.cache.pool import KVPool
-from metal_plugin.features.spec_decode.pacing import Acceptance
 from metal_plugin.forward_context import ForwardContext
 from metal_plugin.input_batch import cumulative
 from metal_plugin.sampling.draw import draw
@@ -25,8 +24,6 @@ class DraftState:
     """
 
     request: RequestState
-    acceptance: Acceptance = field(default_factory=Acceptance)
-    token_bytes: bytearray = field(default_factory=bytearray)  # Its tokens, for n-gram searches.
     # What `Drafter.observe` returned for the request's latest step, and the row of that array
     # which belongs to its last accepted token.
     hidden_states: tuple[mx.array, int] | None = None

@@ -6,11 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from metal_plugin.features.spec_decode import costs
-from metal_plugin.features.spec_decode.acceptance import Acceptance, Forecast
+from metal_plugin.features.spec_decode.acceptance import Forecast
 from metal_plugin.features.spec_decode.costs import StepCosts, load_of
 from metal_plugin.step import LONG_CONTEXT, MAX_ROWS, StepTimes
-
-__all__ = ["MAX_ROWS", "Acceptance", "Pacer", "Plan"]
 
 # Trials of plans that are expected to be worse may lose this share of the time. What is not spent
 # is saved, up to this many steps' time, which is also what an engine starts with.
