@@ -134,8 +134,9 @@ def _drafters(model_config: ModelConfig) -> Iterator[Choice]:
 def _tensor_names(model_config: ModelConfig) -> list[str]:
     """Return the names in the files' headers. An index may list weights that were stripped."""
     model, revision = model_config.model, model_config.revision
-    names = list(model_tensors(model, revision))
+    names: list[str] = []
     with suppress(Exception):  # Files that cannot be read hold no head.
+        names += model_tensors(model, revision)
         hub = None if Path(model).is_dir() else HfApi(token=model_config.hf_token)
         on_disk = (file.name for file in Path(model).glob("[!.]*"))
         for file in hub.list_repo_files(model, revision=revision) if hub else on_disk:

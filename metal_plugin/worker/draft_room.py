@@ -31,7 +31,8 @@ def fit_draft_widths(vllm_config: VllmConfig, profile: MemoryProfile) -> None:
         chunks = [profile.min_step_tokens]
         if num_reqs > 1:
             whole_blocks = free - free % unit if unit else 0
-            chunks.append(scheduler.long_prefill_token_threshold or whole_blocks)
+            threshold = scheduler.long_prefill_token_threshold
+            chunks.append(threshold if 0 < threshold <= free else whole_blocks)
         longest = max((chunk for chunk in chunks if chunk <= free), default=0)
         rows = min(step // STEP_SHARE, free - longest)
         return min(spec_config.num_speculative_tokens, rows // num_reqs)

@@ -115,6 +115,14 @@ def test_it_fits_itself_to_other_flags(checkpoint, options, width):
     assert configure(checkpoint("llama"), **options).num_speculative_tokens == width
 
 
+def test_a_block_drafter_lowers_no_limit_on_requests(checkpoint, tmp_path, log):
+    drafter = block_drafters.save(tmp_path, block_drafters.config("dflash2", "qwen3"))
+    options = block_drafters.options("dflash2", drafter, 15) | {"max_num_batched_tokens": 64}
+    for given in (None, 8):
+        config = configure(checkpoint("qwen3"), max_num_active_seqs=given, **options)
+        assert config.scheduler_config.max_num_active_seqs == given and not log.warnings
+
+
 @pytest.mark.parametrize("place", ["inside", "beside", "stripped"])
 def test_mtp_weights_are_used_only_if_the_files_hold_them(checkpoint, tmp_path, log, place):
     folder = drafts.qwen_with_head(tmp_path / "model", original=False)

@@ -47,8 +47,8 @@ class SpecDecodeFeature(Feature):
     def check_and_update_config(self) -> None:
         check_speculative_config(self.vllm_config)
         # vLLM lowers this until a block drafter can serve every request. Ours serves only a few.
-        given = self.vllm_config.additional_config.get(ACTIVE_SEQS)
-        self.vllm_config.scheduler_config.max_num_active_seqs = given
+        scheduler, options = self.vllm_config.scheduler_config, self.vllm_config.additional_config
+        scheduler.max_num_active_seqs = options.get(ACTIVE_SEQS, scheduler.max_num_active_seqs)
 
     def fetch(self) -> None:
         if self._has_network:
