@@ -11,7 +11,7 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.generate import BatchGenerator
 
-from metal_plugin.bench import rounds, sides
+from metal_plugin.bench import edit, rounds, sides
 from metal_plugin.bench.attention import time_attention
 from metal_plugin.bench.figures import Arrival, Reply, compute_figures
 from metal_plugin.bench.servers import find_server
@@ -20,9 +20,12 @@ from metal_plugin.cache.layers import AttentionLayer
 from metal_plugin.cli import bench, main
 from metal_plugin.kernels.interface import AttentionParams, PageFormat
 from metal_plugin.worker.worker import MetalWorker
+from tests.support import agent, tiny
+from tests.support.architectures import config_for
 from tests.support.backends import SHADERS
 
 FLOAT32 = ["--dtype", "float32"]
+NO_DRAFTS = ["--additional-config", '{"auto_draft": false}']
 
 
 @contextmanager
@@ -94,7 +97,7 @@ def test_the_command_runs_every_workload_on_every_side(checkpoint, tmp_path, cap
     twins = spy(monkeypatch, rounds, "load_mlx_lm_model")
     with mock_server() as (url, requests):
         sizes = ["--rounds", 2, "--max-tokens", 4, "--streams", 3, "--context", 256]
-        flags = [*FLOAT32, "--max-model-len", 200, "--against", f"{url}/v1"]
+        flags = [*FLOAT32, *NO_DRAFTS, "--max-model-len", 200, "--against", f"{url}/v1"]
         assert "A server failed" in command(checkpoint("llama"), *sizes, *flags)
     results = json.loads((tmp_path / "bench-results/bench.json").read_text())
     workloads, server = results["workloads"], f"{url}#mock"
@@ -156,6 +159,46 @@ def test_a_given_pool_is_charged_to_us_alone_and_a_mismatch_shows(checkpoint, mo
     assert sides.mlx_limits() == limits
 
 
+def test_the_edit_drafts_as_the_server_does(tmp_path, capsys):
+    # Each line of the file is a token, which keeps the workload short.
+    lines = {line.strip() for line in (edit.SOURCE + edit.EDITED).splitlines()} - {""}
+    tokenizer = agent.save_tokenizer(tmp_path, None, " " * 4, *sorted(lines))
+    config = config_for("llama", vocab_size=len(tokenizer), max_position_embeddings=1024)
+    weights = dict(tree_flatten(tiny.build(config).parameters()))
+    weights["lm_head.weight"] *= 0  # The model says one token for ever, which a copy can draft.
+    tiny.write(tmp_path, config, weights)
+
+    assert "takes" in command(tmp_path, "--workloads", "edit", "--max-model-len", 200)
+    assert command(tmp_path, "--workloads", "edit", "--rounds", 1, *FLOAT32) == 0
+    results = json.loads((tmp_path / "bench-results/bench.json").read_text())
+    workload = results["workloads"]["edit"]
+    assert results["drafter"] == "ngram" and workload["matching"] == 1
+    per_pass = {name: side["tokens_per_pass"]["max"] for name, side in workload["sides"].items()}
+    assert per_pass == {"metal-plugin": workload["tokens_per_pass"], "mlx-lm": 1, "no drafts": 1}
+    assert workload["tokens_per_pass"] > 1
+    length = len(tokenizer.encode(edit.edit_texts(tokenizer)[1]))
+    assert workload["reply"] == "!" * length and workload["edit_similarity"] == 0
+    table = capsys.readouterr().out
+    assert "Tokens a pass" in table and "0% like the edit" in table
+
+
+@pytest.mark.parametrize(
+    ("template", "start", "is_escaped"),
+    [
+        (agent.TEMPLATE, "<|tools|>", True),
+        ("{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}", "[user]", False),
+        ("{{ raise_exception('No.') }}", "<s>user:", False),
+        (None, "<s>user:", False),
+    ],
+)
+def test_the_edit_is_a_tool_call_in_the_models_own_form(tmp_path, template, start, is_escaped):
+    prompt, reply = edit.edit_texts(agent.save_tokenizer(tmp_path, template))
+    assert prompt.startswith(start) and edit.SOURCE in prompt
+    written = json.dumps(edit.EDITED.rstrip())[1:-1] if is_escaped else edit.EDITED.rstrip()
+    assert (prompt + reply).partition("<tool_call>")[2].endswith(written)
+    assert reply.count("quantity") == edit.EDITED.count("quantity") - 1 == 6
+
+
 def test_figures_count_tokens_and_not_steps():
     early = Reply(0, [Arrival(1, 1), Arrival(2, 1), Arrival(4, 4), Arrival(4.1, 1)])
     late = Reply(0, [Arrival(2, 1), Arrival(4, 4), Arrival(4.1, 1)])
@@ -179,6 +222,8 @@ def test_figures_count_tokens_and_not_steps():
         (["--cpu-offload-gb", 1], "bench: metal-plugin does not support --cpu-offload-gb"),
         (["--max-model-len", 32], "Lower --max-tokens"),
         (["--workloads", "single", "--streams", 4], "--streams needs batch"),
+        (["--workloads", "edit", "--max-tokens", 4], "--max-tokens needs single or"),
+        (["--workloads", "edit"], "needs a tokenizer"),
         (["--against", "127.0.0.1"], "is not a URL"),
         (["--output", f"{__file__}/folder"], "Choose another --output"),
     ],

@@ -76,6 +76,10 @@ class WorkloadResult(TypedDict):
     description: str
     # The fraction of streams in which our tokens equal mlx-lm's, or None if the workload samples.
     matching: float | None
+    tokens_per_pass: float  # The plugin's median, which its side has too.
+    reply: str | None  # The plugin's last reply to a text, or None if the prompts are random.
+    # How like the edit that was asked for that reply is, from 0 to 1, or None if none was.
+    edit_similarity: float | None
     sides: dict[str, SideOutcome]
 
 
@@ -123,6 +127,7 @@ class Results(TypedDict):
     hardware: Hardware
     versions: dict[str, str]
     engine_flags: list[str]
+    drafter: str | None  # The method of speculation and its model, or None if nothing drafts.
     plan: dict[str, int]  # The fields of the memory plan.
     rounds: int
     servers: list[dict[str, str]]  # The fields of each `Server`.

@@ -9,19 +9,20 @@ import platform
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from difflib import SequenceMatcher
 from importlib.metadata import version
 from typing import cast
 
 import numpy as np
 import psutil
 from tqdm import tqdm
-from vllm.tokenizers import TokenizerLike, get_tokenizer
-from vllm.usage.usage_lib import UsageContext
+from vllm.config import SpeculativeConfig
+from vllm.tokenizers import TokenizerLike
 
 from metal_plugin.backend import Backend
 from metal_plugin.bench.attention import time_attention
-from metal_plugin.bench.engine import fit_context, parse_flags, start_engine
+from metal_plugin.bench.engine import encode_prompt, set_up, start_engine
 from metal_plugin.bench.figures import Turns, compute_figures, summarize
 from metal_plugin.bench.results import (
     MLX_LM,
@@ -50,7 +51,6 @@ from metal_plugin.bench.sides import (
 )
 from metal_plugin.bench.workloads import ROUNDS, Workload
 from metal_plugin.memory.device import GIB, read_device
-from metal_plugin.models.checkpoint import fetch_checkpoint
 
 # The figures for which our speed-up over another side is reported.
 _RATES: tuple[FigureName, ...] = ("tokens_per_s", "decode_tokens_per_s")
@@ -62,56 +62,44 @@ def run_bench(
     rounds: int = ROUNDS,
     engine_flags: Sequence[str] = (),
     against: Sequence[str] = (),
+    server_drafts: bool = False,
 ) -> Results:
     """Run the benchmark and return its results, ready for JSON. Progress goes to stderr.
 
     Each workload gets one round to warm up, and then `rounds` timed ones. `engine_flags` go to
     vLLM's engine, and `against` lists the URLs of OpenAI-compatible servers to time as well.
+    With `server_drafts`, the engine drafts as `vllm serve` would with those flags.
     """
     if rounds < 1 or not workloads:
         raise ValueError("There is nothing to measure: give at least one round and one workload.")
     if len({workload.name for workload in workloads}) < len(workloads):
         raise ValueError("Two workloads have the same name. Rename one.")
     servers = [find_server(address, model) for address in against]
-    streams = max(1, *(len(workload.prompts) for workload in workloads))
-    engine_args = parse_flags(model, engine_flags, streams)
-    config = engine_args.create_engine_config(UsageContext.LLM_CLASS)
-    model_config, tokenizer = config.model_config, None
-    checkpoint = fetch_checkpoint(config, model_config)
-    texts = [workload.name for workload in workloads if workload.text]
-    if (servers or texts) and (checkpoint.folder / "tokenizer_config.json").exists():
-        tokenizer = get_tokenizer(
-            model_config.tokenizer, trust_remote_code=model_config.trust_remote_code
-        )
-        workloads = [
-            replace(each, prompts=(len(tokenizer.encode(each.text)),)) if each.text else each
-            for each in workloads
-        ]
-    elif texts:
-        raise ValueError(f"The {texts[0]} workload needs a tokenizer, and {model} has none.")
-    clipped = fit_context(engine_args, config, workloads)
+    setup = set_up(model, workloads, engine_flags, server_drafts, wants_tokenizer=bool(servers))
+    config, model_config = setup.config, setup.config.model_config
+    streams = max(len(workload.prompts) for workload in setup.workloads)
 
     with ExitStack() as stack:
         stack.callback(set_mlx_limits, default_limits := mlx_limits())
-        engine = start_engine(config, clipped)
+        engine = start_engine(config, setup.workloads)
         stack.callback(engine.engine_core.shutdown)
         worker = engine.model_executor.driver_worker.worker
         layers = worker.model_runner.loaded.model.layers
-        module = load_mlx_lm_model(worker.get_model(), checkpoint, model_config)
+        module = load_mlx_lm_model(worker.get_model(), setup.checkpoint, model_config)
         sides = {
             OURS: Ours(engine, worker.plan.weights + worker.plan.pool),
             MLX_LM: MlxLm(stack.enter_context(batch_generator(module, streams)), default_limits),
         }
         if config.speculative_config:
             sides[PLAIN] = Ours(engine, worker.plan.weights + worker.plan.pool, drafts=False)
-        bar = stack.enter_context(tqdm(total=len(clipped) * (1 + rounds), unit="round"))
+        bar = stack.enter_context(tqdm(total=len(workloads) * (1 + rounds), unit="round"))
         vocab_size = model_config.get_vocab_size()
-        comparison = _Comparison(sides, servers, tokenizer, vocab_size, rounds, bar.update)
+        comparison = Comparison(sides, servers, setup.tokenizer, vocab_size, rounds, bar.update)
         measured: dict[str, WorkloadResult] = {}
-        for index, (requested, workload) in enumerate(zip(workloads, clipped, strict=True)):
+        for index, workload in enumerate(setup.workloads):
             bar.set_description(workload.name)
             rng = np.random.default_rng([model_config.seed, index])
-            note = "" if workload == requested else " (clipped to the context)"
+            note = " (clipped to the context)" if workload.name in setup.clipped else ""
             measured[workload.name] = comparison.run(workload, workload.describe() + note, rng)
     # Free the weights, to make room for the keys and values on which the kernels are timed.
     del comparison, sides, module
@@ -136,6 +124,7 @@ def run_bench(
         "versions": {"python": platform.python_version()}
         | {name: version(name) for name in (OURS, "vllm", "mlx", MLX_LM)},
         "engine_flags": list(engine_flags),
+        "drafter": _describe_drafter(config.speculative_config),
         "plan": asdict(worker.plan),
         "rounds": rounds,
         "servers": [asdict(server) for server in servers],
@@ -145,8 +134,11 @@ def run_bench(
 
 
 @dataclass
-class _Comparison:
-    """Runs a workload on all the sides in this process and on all the servers."""
+class Comparison:
+    """Runs a workload on all the sides in this process and on all the servers.
+
+    The first side is the plugin, and the second is the one whose output it should match.
+    """
 
     sides: dict[str, Side]
     servers: Sequence[Server]
@@ -182,7 +174,8 @@ class _Comparison:
                     figures[name].append(compute_figures([replies]))
                 except ServerError as error:
                     unmeasured[name] = {"failed": str(error)}
-            matches += [a == b for a, b in zip(outputs[OURS], outputs[MLX_LM], strict=True)]
+            expected = outputs[list(self.sides)[1]]
+            matches += [a == b for a, b in zip(outputs[OURS], expected, strict=True)]
             self.on_round_done()
 
         outcomes: dict[str, SideOutcome] = {}
@@ -193,6 +186,11 @@ class _Comparison:
             if name != OURS and name not in servers:
                 pairs = zip(figures[OURS][1:], timed, strict=True)
                 result["our_speedup"] = summarize([_speedups(*pair) for pair in pairs])
+        reply = similarity = None
+        if self.tokenizer and workload.text:
+            reply = self.tokenizer.decode(outputs[OURS][0][0])
+            if workload.edited:
+                similarity = SequenceMatcher(None, reply, workload.edited, autojunk=False).ratio()
         return {
             "name": workload.name,
             "prompts": workload.prompts,
@@ -203,19 +201,29 @@ class _Comparison:
             "text": workload.text,
             "description": description,
             "matching": None if workload.temperature else sum(matches) / len(matches),
+            "tokens_per_pass": summarize(figures[OURS][1:])["tokens_per_pass"]["median"],
+            "reply": reply,
+            "edit_similarity": similarity,
             "sides": outcomes | unmeasured,
         }
 
     def _make_prompts(self, workload: Workload, rng: np.random.Generator) -> list[Prompts]:
         """Return the token ids that each turn adds to each stream, indexed as [turn][stream]."""
         if workload.text:
-            assert self.tokenizer is not None  # `run_bench` refuses a text without a tokenizer.
-            return [[self.tokenizer.encode(workload.text)[-workload.prompts[0] :]]]
+            assert self.tokenizer is not None  # `set_up` refuses a text without a tokenizer.
+            return [[encode_prompt(workload, self.tokenizer)[-workload.prompts[0] :]]]
         # Random ids avoid both ends of the vocabulary, which is where the special tokens lie.
         low, high = self.vocab_size // 10, self.vocab_size * 9 // 10
         follow_ups = ([length] * len(workload.prompts) for length in workload.follow_ups)
         turns: list[Sequence[int]] = [workload.prompts, *follow_ups]
         return [[rng.integers(low, high, length).tolist() for length in turn] for turn in turns]
+
+
+def _describe_drafter(spec_config: SpeculativeConfig | None) -> str | None:
+    if spec_config is None:
+        return None
+    method = str(spec_config.method)
+    return method if method == "ngram" else f"{method} from {spec_config.model}"
 
 
 def _speedups(plugin: Figures, other: Figures) -> Figures:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from metal_plugin.bench.results import OURS, FigureName, KernelResult, Results, Skipped, Spread
+from metal_plugin.bench.results import PLAIN, FigureName, KernelResult, Results, Skipped, Spread
 
 # The figures that the table and the chart show, with their headings.
 COLUMNS: dict[FigureName, str] = {
@@ -30,6 +30,10 @@ def as_table(results: Results) -> str:
         expected_tokens = None  # The first side, which is the plugin, sets this for the others.
         if workload["matching"] is not None:
             note += f" Output matches mlx-lm's in {workload['matching']:.0%} of streams."
+        if (similarity := workload["edit_similarity"]) is not None:
+            note += f" Our reply is {similarity:.0%} like the edit that was asked for."
+        if not workload["text"] and workload["tokens_per_pass"] > 1:
+            note += " Replies to random prompts tend to loop, which flatters drafts."
         for side, figures in workload["sides"].items():
             if "rounds" not in figures:
                 ((outcome, reason),) = figures.items()
@@ -37,12 +41,12 @@ def as_table(results: Results) -> str:
                 note += f" {side} {outcome}: {reason}."
                 continue
             cells = [figures.get(column) for column in COLUMNS]
+            # A server's chunks are not its passes.
+            cells.append(None if "://" in side else figures["tokens_per_pass"])
             cells.append(figures.get("our_speedup", {}).get("tokens_per_s"))
             rows.append([name, side, *map(_format_spread, cells)])
             num_tokens = figures["output_tokens"]["min"]
             expected_tokens = expected_tokens or num_tokens
-            if side == OURS and (per_pass := figures["tokens_per_pass"]["median"]) > 1:
-                note += f" With drafts, a pass gives {per_pass:.2f} tokens."
             if num_tokens < expected_tokens:
                 note += f" {side} gave as few as {num_tokens} of {expected_tokens} tokens."
         notes.append(note)
@@ -52,11 +56,14 @@ def as_table(results: Results) -> str:
         "- Peak is MLX's. Both sides count the weights, and only we count our whole "
         f"preallocated pool of {results['plan']['pool'] / 2**30:.3g} GiB.",
     ]
+    if drafter := results.get("drafter"):
+        notes.append(f'- We draft with {drafter}. "{PLAIN}" is the same engine, proposing none.')
     if results["dtype"] != "float32":
         notes.append("- In 16 bits, rounding alone can make greedy outputs diverge.")
     if results["servers"]:
         notes.append("- Servers' figures include HTTP and tokenizing, and the others' do not.")
-    table = _markdown_table(rows, ["Workload", "Side", *COLUMNS.values(), "Our speed-up"])
+    header = ["Workload", "Side", *COLUMNS.values(), "Tokens a pass", "Our speed-up"]
+    table = _markdown_table(rows, header)
     paragraphs = [title(results), table, "\n".join(notes), *_kernel_paragraphs(results["kernel"])]
     return "\n\n".join(paragraphs)
 

@@ -6,6 +6,7 @@ This module imports nothing heavy, so that `metal-plugin bench --help` stays qui
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from metal_plugin.bench.edit import EDITED, SOURCE
 from metal_plugin.bench.texts import COPY, PROSE
 
 # The defaults of the command's flags of the same names.
@@ -24,6 +25,9 @@ class Workload:
     temperature: float = 0.0
     top_p: float = 1.0
     text: str = ""  # If set, there is one stream, and this is its prompt instead of random tokens.
+    # If set, the model is to rewrite the file in `text` as this. The benchmark then replaces both
+    # with the model's own form of them, and `max_tokens` with the length of this.
+    edited: str = ""
 
     @property
     def growth(self) -> int:
@@ -33,6 +37,11 @@ class Workload:
     def clipped(self, context: int) -> "Workload":
         """Return a copy with prompts short enough that each conversation fits in `context`."""
         room = context - self.growth
+        if self.edited and room < self.prompts[0]:  # With part of the file, it would be no edit.
+            raise ValueError(
+                f"The {self.name} workload takes {self.prompts[0] + self.growth} tokens, and a "
+                f"context holds {context}. Raise --max-model-len, or leave it out of --workloads."
+            )
         if room < 1:
             raise ValueError(
                 f"The {self.name} workload adds {self.growth} tokens to its prompt, and a context "
@@ -56,8 +65,8 @@ def standard_workloads(
 ) -> dict[str, Workload]:
     """Return the command's workloads by name.
 
-    `streams` sizes "batch", and `context` sizes "long" and "agent". The two workloads with a text
-    have no prompt length yet, because that depends on the model's tokenizer.
+    `streams` sizes "batch", and `context` sizes "long" and "agent". The workloads with a text have
+    no prompt length yet, because that depends on the model's tokenizer.
     """
     workloads = [
         Workload("single", (_SHORT_PROMPT_LEN,), max_tokens),
@@ -66,6 +75,7 @@ def standard_workloads(
         Workload("long", (context,), max_tokens),
         Workload("agent", (-(-context // 4),), max_tokens, (-(-context // 64),) * 3),
         Workload("sampled", (_SHORT_PROMPT_LEN,), max_tokens, temperature=0.7, top_p=0.9),
+        Workload("edit", (), text=SOURCE, edited=EDITED),
         Workload("copy", (), max_tokens, text=COPY),
         # This one samples, because a small model's greedy text soon repeats itself.
         Workload("prose", (), max_tokens, temperature=0.9, top_p=0.95, text=PROSE),

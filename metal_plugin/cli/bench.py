@@ -26,7 +26,11 @@ from metal_plugin.bench.workloads import (
 from metal_plugin.platform.install import check_install
 
 # The workloads that each of these flags sizes. Passing one without its workloads is an error.
-_SIZED_BY = {"streams": ["batch"], "context": ["long", "agent"]}
+_SIZED_BY = {
+    "max_tokens": [name for name, each in standard_workloads().items() if not each.edited],
+    "streams": ["batch"],
+    "context": ["long", "agent"],
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,11 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     names, add = list(standard_workloads()), parser.add_argument
     add("model", help="a Hugging Face id or a folder")
     default_names = [name for name, workload in standard_workloads().items() if not workload.text]
-    help_text = "default: all but copy and prose, which are for --speculative-config"
+    help_text = "default: all but edit, copy and prose, which show what drafts gain"
     add("--workloads", nargs="+", choices=names, default=default_names, help=help_text)
     for flag, help_text, default in (
         ("--rounds", "timed rounds, after one to warm up", ROUNDS),
-        ("--max-tokens", "tokens in each reply", MAX_TOKENS),
+        ("--max-tokens", "tokens in each reply but that of `edit`", MAX_TOKENS),
         ("--streams", "streams in `batch`", STREAMS),
         ("--context", "tokens in the prompt of `long`. `agent` starts from a quarter", CONTEXT),
     ):
@@ -75,7 +79,9 @@ def run(options: argparse.Namespace, engine_flags: list[str], arguments: list[st
             from metal_plugin.bench.rounds import run_bench
 
             rounds = options.rounds or ROUNDS
-            results = run_bench(options.model, workloads, rounds, engine_flags, options.against)
+            results = run_bench(
+                options.model, workloads, rounds, engine_flags, options.against, server_drafts=True
+            )
     except (ValueError, OSError, RuntimeError) as error:
         # An error in vLLM's config arrives wrapped by pydantic, and its first cause is reported.
         first = error.errors()[0] if hasattr(error, "errors") else {"loc": (), "msg": str(error)}
@@ -92,9 +98,10 @@ def run(options: argparse.Namespace, engine_flags: list[str], arguments: list[st
 
 def _select_workloads(options: argparse.Namespace) -> list[Workload]:
     """Return the workloads that `--workloads` names, in the sizes that the other flags give."""
-    sizes = {name: size for name in ("max_tokens", *_SIZED_BY) if (size := getattr(options, name))}
+    sizes = {name: size for name in _SIZED_BY if (size := getattr(options, name))}
     for flag, sized in _SIZED_BY.items():
         if flag in sizes and not set(sized) & set(options.workloads):
+            flag = flag.replace("_", "-")
             raise ValueError(f"--{flag} needs {' or '.join(sized)} among --workloads.")
     return [each for name, each in standard_workloads(**sizes).items() if name in options.workloads]
 
