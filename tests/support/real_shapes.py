@@ -123,6 +123,45 @@ QWEN_30B = FOUR_BITS | config_for(
 # Its experts are published in this format, which is here given to its other weights too.
 GPT_OSS_MXFP4 = _GPT_OSS_20B | {"quantization": {"group_size": 32, "bits": 4, "mode": "mxfp4"}}
 
+
+def _dflash2(target, target_layer_ids, mask_token_id, num_layers, intermediate_size):
+    target = target["text_config"]
+    return {
+        "architectures": ["DFlash2DraftModel"],
+        "model_type": "qwen3",
+        "vocab_size": target["vocab_size"],
+        "hidden_size": target["hidden_size"],
+        "num_target_layers": target["num_hidden_layers"],
+        "intermediate_size": intermediate_size,
+        "num_hidden_layers": num_layers,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-6,
+        "is_causal": False,
+        "layer_types": ["sliding_attention"] * num_layers,
+        "sliding_window": 2048,
+        "use_sliding_window": True,
+        "max_position_embeddings": 262144,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7},
+        "dflash_config": {
+            "block_size": 8,
+            "mask_token_id": mask_token_id,
+            "target_layer_ids": target_layer_ids,
+            "conv_kernel_size": 2,
+            "conv_group_size": 16,
+            "selector_rank": 256,
+            "selector_top_k": 16,
+        },
+    }
+
+
+# These have the shapes of incoai's Qwen3.8-27B-DFlash2 and Qwen3.6-35B-A3B-DFlash2.
+DFLASH2 = {
+    "Qwen3.5-27B": _dflash2(_QWEN_27B, [5, 19, 33, 47, 61], 248070, 5, 17408),
+    "Qwen3.5-35B-A3B": _dflash2(_QWEN_35B, [1, 6, 11, 16, 22, 27, 32, 37], 248077, 6, 6144),
+}
+
 # name: (config, billions of parameters as published)
 MODELS = {
     "Qwen3-4B": (_QWEN_4B | FOUR_BITS, 4.0),
