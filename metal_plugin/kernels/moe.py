@@ -7,10 +7,12 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from metal_plugin.kernels.shaders import Launch, Launcher, Template
+from metal_plugin.kernels.tuning import ROW_CLASSES
 
 MAX_EXPERTS = 1024  # route.metal holds a row's scores in registers.
 MAX_TOP_K = 16  # experts_down.metal has a SIMD group for each chosen expert in a threadgroup.
 _ROWS = 4  # This is ROWS in matvec.metal.
+ROWS_PER_LOAD = 4  # Up to this many rows that chose an expert share one load of its weights.
 
 
 class Routing(NamedTuple):
@@ -143,10 +145,11 @@ class ShaderMoe(Moe):
         weights: mx.array,
         shared: Sequence[mx.array] = (),
     ) -> mx.array:
-        up, down, clamp_params = _expert_launches(experts.layout, x.shape[0])
+        up, down, clamp_params, num_rows = _expert_launches(experts.layout, x.shape[0])
         launch = self._launcher.off_slab
-        (activated,) = launch(up, x, expert_ids, clamp_params, *experts.gate, *experts.up)
-        return launch(down, activated, expert_ids, weights, *(shared or (x, x)), *experts.down)[0]
+        (activated,) = launch(up, x, expert_ids, clamp_params, *experts.gate, *experts.up, num_rows)
+        inputs = (activated, expert_ids, weights, *(shared or (x, x)), *experts.down, num_rows)
+        return launch(down, *inputs)[0]
 
 
 @functools.cache
@@ -164,8 +167,11 @@ def _route_launch(routing: Routing, num_rows: int) -> Launch:
 
 
 @functools.cache
-def _expert_launches(layout: ExpertFormat, num_rows: int) -> tuple[Launch, Launch, mx.array]:
-    """Return the launches of experts_up.metal and experts_down.metal, and `clamp_params`."""
+def _expert_launches(
+    layout: ExpertFormat, num_rows: int
+) -> tuple[Launch, Launch, mx.array, mx.array]:
+    """Return the launches of experts_up.metal and experts_down.metal, and two of their inputs."""
+    assert num_rows <= ROW_CLASSES[-1]
     hidden_size, intermediate_size, top_k = layout[:3]
 
     def template(matrix: MatrixFormat) -> Template:
@@ -178,6 +184,8 @@ def _expert_launches(layout: ExpertFormat, num_rows: int) -> tuple[Launch, Launc
             ("GROUP", matrix.group_size),
             ("MXFP4", matrix.mode == "mxfp4"),
             ("HAS_BIAS", matrix.has_bias),
+            ("MAX_ROWS", ROW_CLASSES[-1] if num_rows > 1 else 1),
+            ("INPUTS", ROWS_PER_LOAD if num_rows > 1 else 1),
         ]
 
     up = Launch(
@@ -192,8 +200,8 @@ def _expert_launches(layout: ExpertFormat, num_rows: int) -> tuple[Launch, Launc
         "experts_down",
         None,
         [*template(layout.down), ("HAS_SHARED", layout.has_shared)],
-        grid=(32 * top_k, hidden_size // _ROWS, num_rows),
+        grid=(32 * top_k, hidden_size // _ROWS, 1),
         outputs=[((num_rows, 1, hidden_size), layout.dtype)],
         threadgroup=(32 * top_k, 1, 1),
     )
-    return up, down, mx.array(layout.clamp or (1.0, 0.0))
+    return up, down, mx.array(layout.clamp or (1.0, 0.0)), mx.array([num_rows])

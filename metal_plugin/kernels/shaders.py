@@ -79,12 +79,12 @@ _SIGNATURES = {
     "route": _Signature("logits", "expert_ids weights", "matvec"),
     "experts_up": _Signature(
         "x expert_ids clamp_params gate_words gate_scales gate_biases gate_bias "
-        "up_words up_scales up_biases up_bias",
+        "up_words up_scales up_biases up_bias num_rows",
         "outputs",
         "matvec",
     ),
     "experts_down": _Signature(
-        "activated expert_ids weights shared shared_gate words scales biases bias",
+        "activated expert_ids weights shared shared_gate words scales biases bias num_rows",
         "outputs",
         "matvec",
     ),

@@ -196,7 +196,11 @@ MUTATIONS = {
     },
     "experts_up": {
         "the wrong expert": ("expert_ids[choice]", "expert_ids[0]", "affine"),
-        "one row's input": ("long(choice / TOP_K) * HIDDEN", "0", "affine"),
+        "only an expert's first rows": (
+            "next = take_choices",
+            "next = NO_CHOICE; take_choices",
+            "affine",
+        ),
         "gate and up swapped": ("gate_words, gate_scales", "up_words, gate_scales", "affine"),
         "no bias": ("HAS_BIAS ? float(up_bias", "false ? float(up_bias", "mxfp4"),
         "no clamp": ("gate > limit ? limit : gate", "gate", "mxfp4"),
@@ -204,7 +208,7 @@ MUTATIONS = {
     },
     "experts_down": {
         "the wrong expert": ("expert_ids[choice]", "expert_ids[0]", "affine"),
-        "equal weights": (" * float(weights[choice])", " / float(TOP_K)", "affine"),
+        "equal weights": (" * float(weights[own])", " / float(TOP_K)", "affine"),
         "drops an expert": ("other = 0", "other = 1", "affine"),
         "no shared expert": ("if (HAS_SHARED)", "if (false)", "affine"),
         "one row's shared gate": ("shared_gate[row]", "shared_gate[0]", "affine"),
@@ -212,10 +216,12 @@ MUTATIONS = {
         "no barrier": ("threadgroup_barrier(mem_flags::mem_threadgroup);", "", "affine"),
     },
     "matvec": {
-        "no bias": (" + input_sum * float(biases[group])", "", "affine"),
+        "no bias": (" + input_sum * offset[r]", "", "affine"),
+        "one row's input": ("long(taken[n] / SHARING) * SIZE + ", "", "affine"),
+        "skips a choice": ("expert, next + 1,", "expert, next + 9,", "affine"),
         "one scale for a row": (" + start / GROUP", "", "affine"),
         "the first chunks only": ("start += CHUNK * 32", "start += SIZE", "affine"),
-        "half a chunk's words": ("chunk[i / PER_WORD]", "chunk[0]", "affine"),
+        "half a chunk's words": ("chunk[i]", "chunk[0]", "affine"),
         "no sign": ("(code & 8u) << 12 | ", "", "mxfp4"),
         "drops the last chunk": ("start < SIZE;", "start < SIZE / 512 * 512;", "mxfp4"),
     },
