@@ -29,10 +29,10 @@ CONFIG = MODELS["Qwen3-4B"][0]
 ROUNDS, STEPS = 31, 8
 
 
-def seconds(device, step, carried_over):
+def seconds(device, step, carried_over, num_steps=STEPS):
     """Between steps, arrays lose the graphs behind them, as evaluation would see to."""
     times = []
-    for _ in range(STEPS):
+    for _ in range(num_steps):
         started = time.perf_counter()
         step()
         times.append(time.perf_counter() - started)
@@ -41,15 +41,20 @@ def seconds(device, step, carried_over):
     return statistics.mean(times)
 
 
+def mlx_lm(config):
+    """Return mlx-lm's decode step, and a function that returns the arrays that it carries over."""
+    patch_attention()
+    generator = BatchGenerator(hollow_module(config), max_tokens=2000)
+    generator.insert([prompt(0, 1000)])
+    generator.next_generated()
+    caches = generator._generation_batch.prompt_cache
+    return generator.next_generated, lambda: [list(vars(c).values()) for c in caches]
+
+
 def measure(config=CONFIG, tuning=UNTUNED, loads=((1, 1000), (64, 1000), (1, 100_000))):
     """Return each round's times: mlx-lm's, and ours for each (streams, context) of `loads`."""
     with dry_device() as device, ExitStack() as stack:
-        patch_attention()
-        generator = BatchGenerator(hollow_module(config), max_tokens=2000)
-        generator.insert([prompt(0, 1000)])
-        generator.next_generated()
-        caches = generator._generation_batch.prompt_cache
-        sides = [(generator.next_generated, lambda: [list(vars(c).values()) for c in caches])]
+        sides = [mlx_lm(config)]
         for streams, context in loads:
             running = stack.enter_context(dry_engine(config, tuning, max_model_len=110_000))
             decoding(running, streams, context, temperature=0)

@@ -62,9 +62,10 @@ def speeds(steps, side, chip, constants):
     return num_tokens / estimate.gpu_seconds(chunks, chip, constants), 1 / seconds, idle
 
 
-def calibrate():
+def calibrate(checks=True):
+    """Return the fitted constants. With `checks`, count their error on the other figures."""
     rows, hosts = [], {id(config): mlx_lm_host(config) for config in (QWEN_4B, QWEN_30B)}
-    for config, bits, group_size, *published in PUBLISHED:
+    for config, bits, group_size, *published in PUBLISHED[: None if checks else NUM_FITTED]:
         quantization = {"bits": bits, "group_size": group_size} if group_size else None
         with tracer() as traced:
             module = dry.hollow_module(config | {"quantization": quantization})
@@ -81,6 +82,8 @@ def calibrate():
 
     constants = estimate.fit(lambda constants: errors(constants, rows[:NUM_FITTED]))
     print(f"Fitted to {2 * NUM_FITTED} of mlx-lm's published figures: {constants}")
+    if not checks:
+        return constants
     others = [abs(math.expm1(error)) for error in errors(constants, rows[NUM_FITTED:])]
     value = f"{statistics.mean(others):.1%} on average, {max(others):.1%} at most"
     count(f"Error on the other {len(others)}", value, max(others) <= 0.2, "20%")

@@ -24,6 +24,7 @@ from vllm import SamplingParams
 
 from metal_plugin.backend import Backend
 from metal_plugin.cache.profile import MemoryProfile
+from metal_plugin.features.spec_decode import feature, loading, rewinding
 from metal_plugin.kernels.shaders import Slab
 from metal_plugin.kernels.tuning import UNTUNED
 from metal_plugin.layers import recurrent
@@ -73,10 +74,10 @@ class Device:
         """The kernels that a step submits, by name. Each step's graph holds all earlier ones."""
         earlier = self.submitted
         step()
-        return _launches(self.submitted, earlier) - _launches(earlier)
+        return count_launches(self.submitted, earlier) - count_launches(earlier)
 
 
-def _launches(*trees):
+def count_launches(*trees):
     text = io.StringIO()
     mx.export_to_dot(text, *(x for _, x in tree_flatten(trees)))
     names = re.findall(r'label ="(\w+)"', text.getvalue())
@@ -132,9 +133,12 @@ def hollow(shape, dtype):
     return array
 
 
-def hollow_module(config):
-    module = sketch_module(config, mx.bfloat16)
+def _hollowed(module):
     return module.update(tree_map(lambda x: hollow(x.shape, x.dtype), module.parameters()))
+
+
+def hollow_module(config):
+    return _hollowed(sketch_module(config, mx.bfloat16))
 
 
 def served(config):
@@ -203,10 +207,32 @@ def dry_engine(config, tuning=UNTUNED, **options):
         stack.enter_context(mock.patch.object(worker, "checked_backend", lambda own, *_: own))
         stack.enter_context(mock.patch.object(worker, "check_pool"))
         stack.enter_context(mock.patch.object(worker, "tune", lambda *_: tuning))
+        stack.enter_context(mock.patch.object(worker.MetalWorker, "_can_time", lambda _: False))
         stack.enter_context(mock.patch.object(Slab, "__init__", _hollow_slab))
         stack.enter_context(mock.patch.object(worker, "worker_device", lambda _: typical_mac(2048)))
         options = {"dtype": "bfloat16", "max_num_seqs": 64, "max_model_len": 1024} | options
         yield stack.enter_context(engine(folder, Backend.METAL, record=False, **options))
+
+
+@contextmanager
+def dry_drafting_engine(config, drafter_config, method, num_drafts, tuning=UNTUNED, **options):
+    """A `dry_engine` with a drafter. Every read gives one token, so all drafts are accepted."""
+
+    def load_drafter(vllm_config, checkpoint, target, device):
+        drafter = loading.sketch_drafter(vllm_config, target)
+        for module in drafter.modules:
+            _hollowed(module)
+        return drafter
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.multiple(feature, fetch_drafter=mock.DEFAULT, load_drafter=load_drafter),
+        mock.patch.object(rewinding, "check_folding", lambda model: True),
+    ):
+        (Path(folder) / "config.json").write_text(json.dumps(drafter_config))
+        spec_config = {"method": method, "model": folder, "num_speculative_tokens": num_drafts}
+        with dry_engine(config, tuning, speculative_config=spec_config, **options) as running:
+            yield running
 
 
 def decoding(running, streams, context, **settings):
