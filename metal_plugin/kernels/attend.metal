@@ -1,5 +1,5 @@
 // Causal attention over the paged KV cache. It uses an online softmax, so it never holds the
-// whole score matrix.
+// whole score matrix. routes.py gives most jobs of many query rows to attend_rows.metal instead.
 //
 // A job is a few consecutive tokens of one sequence against a range of its keys. The job has a
 // query row for each of its tokens in each of the GROUP query heads that share one KV head. A

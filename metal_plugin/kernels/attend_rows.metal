@@ -18,7 +18,8 @@ constexpr int KEY_FRAGMENTS = KEYS / 8;
 constexpr int KEY_CHUNKS = (KEY_SIZE + 32 * SPLITS - 1) / (32 * SPLITS);
 constexpr int VALUE_CHUNKS = (VALUE_SIZE + 32 * SPLITS - 1) / (32 * SPLITS);
 constexpr int CHUNKS = SPLITS * (KEY_CHUNKS > VALUE_CHUNKS ? KEY_CHUNKS : VALUE_CHUNKS);
-// LOADERS threads stage each cache row, in runs of RUN dimensions.
+// LOADERS threads stage each cache row, in runs of RUN dimensions. No run crosses the edge of a
+// quantization group, whose size is a multiple of 16.
 constexpr int LOADERS = 32 * FRAGMENTS * SPLITS / KEYS;
 constexpr int RUN = BITS == 0 ? 8 : 16;
 
@@ -113,7 +114,7 @@ for (int tile = begin / KEYS * KEYS; tile < end; tile += KEYS) {
           if (BITS == 0) {
             four = *(const device vec<T, 4>*)(cache_row + offset + dim);
           } else {
-            if (step == 0 || STARTS_GROUP(offset + dim)) {
+            if (step == 0) {
               const half2 pair = *SCALING(cache_row, offset + dim);
               scaling = float2(float(pair.x), float(pair.y));
             }

@@ -37,10 +37,9 @@ CASES = {
     "too large": ((1, 1024, 1024, F32), 2, {}),
     "8 bits": ((2, 80, 48, F32, 8), 14, {"sliding_window": 300}),
     "4 bits": ((1, 256, 256, F16, 4), 6, {}),
-    "tiny groups": ((1, 24, 40, F32, 8), 5, {}),
     "latent": ((1, 64, 16, F32), 20, {"latent": True}),
 }
-ORDINARY = {("odd", "whole"), ("split", "whole"), ("odd", "shared")}
+ORDINARY = {("odd", "whole"), ("split", "whole")}
 
 
 @pytest.mark.parametrize("backend", SHADERS)

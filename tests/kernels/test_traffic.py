@@ -77,11 +77,11 @@ def step_of(layer, context, query_lens):
 def test_each_tile_of_rows_loads_the_context_once(layer, query_len, num_loads):
     num_kv_heads, head_size, num_heads, _ = LAYERS[layer]
     layout = PageFormat(1, head_size, head_size, mx.bfloat16)
-    contexts = Contexts(Backend.EMULATED, layout, 64, [(300 - query_len, query_len)], 0)
+    contexts = Contexts(Backend.EMULATED, layout, 64, [(304 - query_len, query_len)], 0)
     loaded = contexts.bytes_loaded(AttentionParams(num_heads // num_kv_heads, head_size**-0.5))
     # A tile stops at the key of its own last token.
-    assert num_loads * 300 - (num_loads - 1) * query_len <= loaded / layout.token_bytes
-    assert loaded / layout.token_bytes <= num_loads * 300
+    assert num_loads * 304 - (num_loads - 1) * query_len <= loaded / layout.token_bytes
+    assert loaded / layout.token_bytes <= num_loads * 304
 
 
 @pytest.mark.parametrize(("layer", "query_len", "num_loads"), SPANS)

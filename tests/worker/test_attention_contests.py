@@ -45,8 +45,6 @@ def test_only_candidates_that_differ_are_timed(model, expected):
     assert [contest.challengers(UNTUNED) for contest in drafts_contests(model)] == expected
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", SHADERS)
 @pytest.mark.parametrize(
     ("fastest", "changes"),
     [
@@ -56,10 +54,18 @@ def test_only_candidates_that_differ_are_timed(model, expected):
         ("gathered drafts", {"gathers_drafts": True}),
     ],
 )
-def test_the_fastest_candidate_is_chosen(clock, short_contexts, backend, fastest, changes):  # noqa: F811
-    clock.evaluates, clock.seconds = True, {fastest: 0.005}
-    contest = attention.Drafts(backend, KIND, [KIND])
-    assert tuner.tune([contest], can_time=True) == replace(UNTUNED, **changes)
+def test_the_fastest_candidate_is_chosen(monkeypatch, clock, fastest, changes):  # noqa: F811
+    contests, clock.seconds = drafts_contests("Qwen3.5-27B"), {fastest: 0.005}
+    Work(monkeypatch)
+    assert tuner.tune(contests, can_time=True) == replace(UNTUNED, **changes)
+    assert set(clock.runs) == {"whole rows", *ALL}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", SHADERS)
+def test_every_candidate_passes_its_check_and_runs(clock, short_contexts, backend):  # noqa: F811
+    clock.evaluates = True
+    assert tuner.tune([attention.Drafts(backend, KIND, [KIND])], can_time=True) == UNTUNED
     assert set(clock.runs) == {"whole rows", *ALL}
 
 
