@@ -136,6 +136,7 @@ class MetalWorker(WorkerBase):
         )
         watch_pressure(self.plan.pool, self._stopped)
         let_requests_fail(self.scheduler_config)  # A lone worker shares the scheduler's config.
+        self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks  # As vLLM's workers do.
         start_layer = self._stage_layers.start
         self.model_runner.initialize_kv_cache(
             kv_cache_config, self.backend, start_layer, self.tuning

@@ -194,7 +194,14 @@ def test_rows_go_to_the_likeliest_drafts_of_either_source():
     copies = {0: forecast(0.99, 15), 1: forecast(0.5, 15)}
     drafts = {0: forecast(0.97, 7), 1: forecast(0.97, 7), 2: forecast(0.05, 7)}
     plan = pacer.plan([(1000, 1)] * 3, copies, drafts)
-    assert plan.copies == {0: 15} and list(plan.drafts) == [1]
+    assert list(plan.copies) == [0] and list(plan.drafts) == [1] and plan.copies[0] >= 7
     # A drafter that costs more than it gives is left out, and the weaker copy then counts.
     plan = Pacer(MACHINES["line"].table(), False, 9, True).plan([(1000, 1)] * 3, copies, drafts)
-    assert not plan.drafts and plan.copies[0] == 15 and 0 < plan.copies[1] < 4
+    assert not plan.drafts and plan.copies[0] > plan.copies[1] > 0
+
+
+def test_one_copy_does_not_hold_up_a_large_batch():
+    pacer = Pacer(MACHINES["line"].table(), False, 0, False)
+    copies = {0: forecast(0.99, 15)}
+    counts = [pacer.plan([(1000, 1)] * n, copies, {}).copies.get(0, 0) for n in (1, 4, 16)]
+    assert counts[0] == 15 and 15 > counts[1] > counts[2] and counts[2] <= 2

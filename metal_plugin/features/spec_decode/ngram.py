@@ -21,6 +21,10 @@ _PRIORS = {1: 0.15, 2: 0.25, 3: 0.35, 4: 0.5, 6: 0.65, 8: 0.8, 12: 0.88, 20: 0.9
 _LONG_MATCH = max(_PRIORS)
 # This maps the length of a match to the index of its prior.
 _KINDS = np.searchsorted(list(_PRIORS), np.arange(_LONG_MATCH + 1), side="right") - 1
+# A match of the first length that breaks has probably met an edit. For the second number of tokens,
+# the text may resume within the third number of tokens after the break.
+_EDITED_LEN, _MAX_INSERTED, _MAX_DELETED = 12, 16, 32
+_RESUMED, _RESUMED_PRIOR = len(_PRIORS), 0.9  # The first tokens of such a match are one more kind.
 
 
 class Match(NamedTuple):
@@ -29,6 +33,7 @@ class Match(NamedTuple):
     end: int  # The index of the token that followed it.
     length: int  # This may fall short of the true length, from `_LONG_MATCH` tokens on.
     text_len: int
+    is_resumed: bool = False  # Whether it lies just after the place where a long match broke.
 
 
 class NgramIndex:
@@ -75,6 +80,11 @@ class NgramIndex:
                     break
         return Match(best_end, best_len, text_len) if best_end else None
 
+    def find_among(self, ends: range) -> tuple[int, int]:
+        """Return the length and the end of the longest of these matches, the first among equals."""
+        lengths = [self._match_len(end, self._max_len) for end in ends]
+        return max(lengths), ends[lengths.index(max(lengths))]
+
     def _hash(self, end: int) -> int:
         value = 0
         for token_id in self._token_ids[end - self._key_len : end]:
@@ -96,6 +106,8 @@ class _Copier:
         self.index, self.acceptance = index, Acceptance()
         self.match: Match | None = None
         self.text_len = 0  # The length of the text at the latest search.
+        # Where the latest long match broke, in its source and in the text.
+        self.edit: tuple[int, int] | None = None
 
 
 class NgramDrafter(Drafter):
@@ -104,7 +116,7 @@ class NgramDrafter(Drafter):
 
     def __init__(self, prompt_lookup_min: int, prompt_lookup_max: int) -> None:
         self._lengths = (prompt_lookup_min, prompt_lookup_max)
-        self._odds = Odds(list(_PRIORS.values()))
+        self._odds = Odds([*_PRIORS.values(), _RESUMED_PRIOR])
         self._copiers: dict[DraftState, _Copier] = {}
 
     def forget(self, state: DraftState) -> None:
@@ -112,14 +124,14 @@ class NgramDrafter(Drafter):
 
     def may_propose(self, state: DraftState) -> bool:
         """Waiting for the last token is worthwhile only if the ones before it already match."""
-        return self._search(state).match is not None
+        match = self._search(state).match
+        return match is not None and match.length + _num_unknown(state) >= self._lengths[0]
 
     def forecast(self, state: DraftState, count: int) -> Forecast:
         """Return the forecast for a copy of `count` tokens, once `may_propose` has found one."""
-        copier, request = self._copiers[state], state.request
+        copier, num_unknown = self._copiers[state], _num_unknown(state)
         assert copier.match is not None
         # A token that is still on the device must go on with the match as well.
-        num_unknown = request.num_computed_tokens + 1 - len(request.token_ids)
         kinds = _kinds(copier.match, num_unknown + count)
         expected = self._odds.forecast(copier.acceptance, kinds).expected
         # Every match shows how far it held, copied or not, so there is no need to hope.
@@ -128,7 +140,7 @@ class NgramDrafter(Drafter):
     def propose(self, num_drafts: NumDrafts, pool: KVPool) -> Drafts:
         drafts = {}
         for state, count in num_drafts.items():
-            if match := self._search(state).match:
+            if (match := self._search(state).match) and match.length >= self._lengths[0]:
                 # If what follows the match reaches the end of the text, the text is repeating.
                 following = cycle(state.request.token_ids[match.end : match.end + count])
                 if ids := list(takewhile(self.vocab_size.__gt__, islice(following, count))):
@@ -150,10 +162,26 @@ class NgramDrafter(Drafter):
                 held += 1
             self._odds.observe(copier.acceptance, _kinds(match, num_new), held)
             hint = match.end + num_new
+            if held < num_new and match.length + held >= _EDITED_LEN:
+                copier.edit = (match.end + held, match.text_len + held)
         copier.match, copier.text_len = copier.index.find(hint), len(tokens)
+        if copier.edit and copier.text_len - copier.edit[1] <= _MAX_INSERTED:
+            start = copier.edit[0] + 1
+            ends = range(start, min(start + _MAX_DELETED, len(tokens)))
+            length, end = copier.index.find_among(ends)
+            # A match that is one token short is kept, since the token in flight may complete it.
+            if length >= (copier.match.length if copier.match else max(1, self._lengths[0] - 1)):
+                copier.match = Match(end, length, len(tokens), is_resumed=True)
         return copier
+
+
+def _num_unknown(state: DraftState) -> int:
+    """Return 1 if the request's last token is still on the device, and otherwise 0."""
+    return state.request.num_computed_tokens + 1 - len(state.request.token_ids)
 
 
 def _kinds(match: Match, count: int) -> np.ndarray:
     """Return the kind of each of `count` copied tokens. Each one lengthens the match."""
-    return _KINDS.take(np.arange(match.length, match.length + count), mode="clip")
+    lengths = np.arange(match.length, match.length + count)
+    kinds = _KINDS.take(lengths, mode="clip")
+    return np.where(lengths < _EDITED_LEN, _RESUMED, kinds) if match.is_resumed else kinds

@@ -1,4 +1,8 @@
-"""Chooses the drafts that give a whole step the most tokens for its time."""
+"""Chooses the drafts that give a whole step the most tokens for its time.
+
+A plan's tokens are the geometric mean of its requests' expected tokens. So one request may draft
+only as far as it gains a larger share of its speed than all the others lose together.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -38,8 +42,7 @@ class _Options(NamedTuple):
 
     spans: np.ndarray  # The span of each added draft.
     loads: np.ndarray
-    expected: np.ndarray  # The drafts that each plan is expected to have accepted.
-    hoped: np.ndarray
+    tokens: np.ndarray  # [2, num_plans], each plan's expected tokens, and its hoped ones.
     copies: Forecasts  # The spans that copy. The others take the drafter's drafts.
 
 
@@ -86,11 +89,10 @@ class Pacer:
             series.append(self._options(spans, plain, room, better, drafts))
 
         loads = np.concatenate([plain[None], *(options.loads for options in series)])
-        tokens = len(spans) + np.concatenate([[0], *(options.expected for options in series)])
+        tokens, hoped = np.concatenate([[[1], [1]], *(each.tokens for each in series)], axis=1)
         times = self._costs.predict(loads)
         index = _best(tokens / times)
         if not self._num_steps % _TRIAL_INTERVAL or self._costs.awaits_repeat:
-            hoped = len(spans) + np.concatenate([[0], *(options.hoped for options in series)])
             index = self._trial(index, loads, times, tokens, hoped)
         for options in series:
             if index <= len(options.spans):
@@ -147,13 +149,18 @@ class Pacer:
     def _options(
         self, spans: Spans, plain: np.ndarray, room: int, copies: Forecasts, drafts: Forecasts
     ) -> _Options:
-        """Return the plans that add these drafts one by one, the likeliest first."""
+        """Return the plans that add these drafts one by one, the most valuable first."""
         forecasts = copies | drafts
         counts = [len(forecast.expected) for forecast in forecasts.values()]
-        expected, hoped = np.concatenate(list(forecasts.values()), axis=1)
-        order = np.argsort(-expected.round(9), kind="stable")[:room]
-        owners = np.repeat(np.arange(len(counts)), counts)[order]
-        positions = order - np.cumsum([0, *counts])[owners]
+        chances = np.concatenate(list(forecasts.values()), axis=1)
+        owners, starts = np.repeat(np.arange(len(counts)), counts), np.cumsum([0, *counts])
+        earlier = chances.cumsum(axis=1) - chances
+        earlier -= earlier[:, starts[owners]]
+        # Each draft adds this to the logarithm of its request's tokens.
+        gains = np.log1p(chances / (1 + earlier))
+        order = np.argsort(-gains[0].round(9), kind="stable")[:room]
+        owners = owners[order]
+        positions = order - starts[owners]
         indices, added = np.array(list(forecasts))[owners], np.arange(len(order))
 
         loads = np.zeros((len(order), costs.NUM_ENTRIES))
@@ -172,7 +179,7 @@ class Pacer:
             passes = totals > 0 if self._is_block else np.maximum.accumulate(depths)
             loads[:, costs.PASSES] = self._draft_cost * passes
             loads[:, costs.PASS_REQUESTS] = self._draft_cost * (totals - passes)
-        return _Options(indices, loads, expected[order].cumsum(), hoped[order].cumsum(), copies)
+        return _Options(indices, loads, np.exp(gains[:, order].cumsum(axis=1) / len(spans)), copies)
 
     def _trial(
         self, best: int, loads: np.ndarray, times: np.ndarray, tokens: np.ndarray, hoped: np.ndarray
