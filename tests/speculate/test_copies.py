@@ -80,6 +80,7 @@ def rewriting(running, text):
 
 
 FILE = prompt(0, 110)
+FILE[90:93] = FILE[53:56]
 EDITED = FILE[:50] + prompt(1, 4) + FILE[53:]
 TRACED = {"enable_trace_replay": True}
 
@@ -137,3 +138,13 @@ def test_copies_survive_preemption_and_sleep(checkpoint):
         running.llm.sleep(1)
         running.llm.wake_up()
         running.check([FILE[:10] * 3], max_tokens=12)
+
+
+def test_a_copy_resumes_just_after_an_edit(checkpoint):
+    options = drafts.options("ngram", num_speculative_tokens=15, prompt_lookup_min=3) | TRACED
+    # The tokens after the edit come again later in the file, which is the wrong place to go on.
+    assert FILE[53:56] == FILE[90:93]
+    with engine(checkpoint("llama"), **options) as running:
+        drafts.without_clock(running)
+        made = rewriting(running, EDITED)
+    assert FILE[56:62] in [ids[:6] for ids in made]

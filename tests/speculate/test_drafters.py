@@ -94,7 +94,7 @@ def test_a_model_accepts_all_its_own_drafts_and_the_metrics_say_so(checkpoint, n
     assert found["accepted_tokens_per_pos"].values == [8] * DRAFTS
 
 
-def test_ngram_drafts_what_followed_the_latest_longest_match(checkpoint):
+def test_ngram_drafts_what_followed_a_longest_match(checkpoint):
     options = drafts.options("ngram", prompt_lookup_min=1, prompt_lookup_max=3)
     with engine(checkpoint("llama"), **options) as running, eager(running) as made:
         start = np.random.default_rng(0).choice([1, 2, 3], 30).tolist()
@@ -105,8 +105,9 @@ def test_ngram_drafts_what_followed_the_latest_longest_match(checkpoint):
     assert len(made) > 20 and any(len(ids) == DRAFTS for _, ids in made)
     for tokens, actual in made:
         ends = range(len(tokens) - 1, 0, -1)
-        end = next(e for n in (3, 2, 1) for e in ends if tokens[max(e - n, 0) : e] == tokens[-n:])
-        assert actual == (tokens[end:] * DRAFTS)[: len(actual)]
+        matches = ([e for e in ends if tokens[max(e - n, 0) : e] == tokens[-n:]] for n in (3, 2, 1))
+        longest = next(filter(None, matches))
+        assert actual in [(tokens[end:] * DRAFTS)[: len(actual)] for end in longest]
 
 
 def test_drafting_backs_off_and_steps_overlap_again(checkpoint):
