@@ -194,7 +194,7 @@ def reset_mrope(language_model: "nn.Module", rope_deltas: "mx.array") -> None:
 
 
 def mtp_hidden_states(head: "nn.Module") -> "Callable[..., mx.array]":
-    """Return the Qwen MTP head's function of (embeddings, hidden states, caches, positions)."""
+    """Return an MTP head's function of (embeddings, hidden states, caches, positions)."""
     return _function(head, "_forward_hidden", 4)
 
 

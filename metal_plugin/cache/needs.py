@@ -26,7 +26,7 @@ def memory_needs(
     waste: float = 1,
     draft_rows: int = 0,
 ) -> Needs:
-    """Return the memory needs of a model that has these layers.
+    """Return the memory needs of a model that has these layers, but for a drafter's window.
 
     Args:
         weights: The size of the weights in bytes.
@@ -44,6 +44,7 @@ def memory_needs(
     token_sizes = [
         (layer.sliding_window or layer.attention_chunk_size, layer.layout.token_bytes)
         for layer in attention_layers
+        if not (layer.is_draft_context and layer.sliding_window)
     ]
     windows = tuple((window, round(waste * size)) for window, size in token_sizes if window)
     # For every CHECKPOINT_TOKENS tokens, the prefix cache keeps each sliding window once and each

@@ -12,6 +12,7 @@ from vllm.v1.kv_cache_interface import KVCacheGroup
 from metal_plugin.backend import Backend
 from metal_plugin.cache import specs
 from metal_plugin.cache.defaults import fit_prefix_caching
+from metal_plugin.cache.draft_window import DraftWindowManager
 from metal_plugin.cache.layers import AttentionLayer, StateLayer
 from metal_plugin.cache.needs import memory_needs
 from metal_plugin.cache.profile import MemoryProfile
@@ -232,8 +233,20 @@ def _needs_and_flags(
     block_bytes = specs.block_bytes(stage_groups, overlaid=backend is not Backend.PORTABLE)
     # Padding and the portable storage make a block larger than its layers need. On a pipeline
     # stage it is smaller, since it holds only some of the layers.
-    waste = block_bytes * len(groups) / sum(group.page_size_bytes for group in groups)
-    return _needs(profile, backend, waste, vllm_config, tuning), _flags(vllm_config, block_bytes)
+    others = [group for group in groups if group.manager_cls is not DraftWindowManager]
+    waste = block_bytes * len(others) / sum(group.page_size_bytes for group in others)
+    needs = _needs(profile, backend, waste, vllm_config, tuning)
+    # A drafter's few layers take whole blocks, but only for a window and the blocks at its ends.
+    draft_windows = [
+        (
+            group.manager_config.params.tail_tokens + group.block_size,
+            block_bytes // group.block_size,
+        )
+        for group in groups
+        if group.manager_cls is DraftWindowManager
+    ]
+    needs = replace(needs, windows=(*needs.windows, *draft_windows))
+    return needs, _flags(vllm_config, block_bytes)
 
 
 def _needs(

@@ -16,7 +16,7 @@ from metal_plugin.cache.layers import AttentionLayer
 from metal_plugin.cache.pool import KVPool
 from metal_plugin.input_batch import InputBatch, Span
 from metal_plugin.interception import ModuleCall, Order, intercept
-from metal_plugin.kernels.interface import AttentionParams, NewKV, PageFormat, Pages
+from metal_plugin.kernels.interface import AttentionParams, NewKV, PageFormat, Pages, Storage
 from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.pieces import attend_in_pieces
 
@@ -27,6 +27,7 @@ _USUAL_BLOCK = 8  # A drafter with a larger block also runs at this size, when n
 class _BlockCache(NamedTuple):
     """The stand-in for one layer's cache, while a batch of blocks is drafted."""
 
+    storage: Storage
     pages: Pages
     attn_params: AttentionParams
     offset: mx.array  # [num_blocks], the position of each block's first row
@@ -76,6 +77,7 @@ class BlockHead:
         offset = mx.array([span.num_computed_tokens for span in spans])
         caches = [
             _BlockCache(
+                pool.storage,
                 cast(Pages, pool.stores[index]),
                 self._attn_params(attention, block_size),
                 offset,
@@ -176,4 +178,5 @@ def _attend(
         queries = queries.reshape(num_blocks, -1, 1, head_size)
         output = attend_in_pieces(pages, queries, cache.queries, cache.attn_params, sinks)
         output = output.reshape(num_blocks, -1, num_rows, head_size).swapaxes(1, 2)
+    cache.storage.submit_early(wait=False)  # The GPU has been idle since the last step was read.
     return o_proj(output.reshape(num_blocks, num_rows, -1))
