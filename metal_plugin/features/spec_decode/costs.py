@@ -94,7 +94,8 @@ class StepCosts:
         limit = max(_SURPRISE, 1 + 2 * float(self.deviation(load)) / predicted)
         if (ratio := self._believed(num_rows, seconds / self._unit / predicted, limit)) is None:
             return
-        self.is_untimed[num_rows - num_rows // 10 : num_rows + num_rows // 10 + 1] = False
+        if ratio > 1 / _SURPRISE:  # A size that was much faster than predicted stays worth a try.
+            self.is_untimed[num_rows - num_rows // 10 : num_rows + num_rows // 10 + 1] = False
         self._covariance += _FORGETTING * (self._prior - self._covariance)
         self._covariance += np.outer(_SCALE_DRIFT**2 * self._costs, self._costs)
         shared = self._covariance @ load

@@ -18,6 +18,8 @@ from metal_plugin.step import LONG_CONTEXT, MAX_ROWS, StepTimes
 # is saved, up to this many steps' time, which is also what an engine starts with.
 _TRIAL_SHARE, _MAX_SAVED = 0.01, 6.0
 _TRIAL_INTERVAL = 4  # A trial is considered once in this many steps.
+# Once in this many steps, if no trial has wanted the savings, every size counts as untimed again.
+_RETRIAL_INTERVAL = 256
 _MIN_TRIAL_GAIN = 1.03  # A trial needs a plausible hope of being this many times as fast.
 _TRIAL_DEVIATIONS = 2.5  # A time is plausibly this many standard deviations under its prediction.
 # Real costs have cliffs, so a size that was never timed may take only this share of its prediction.
@@ -134,6 +136,8 @@ class Pacer:
             self._num_plain_left = _PLAIN_TRIAL_STEPS - 1
         self._saved = min(_MAX_SAVED, self._saved + _TRIAL_SHARE - self._trial_loss)
         self._num_steps, self._trial_loss = self._num_steps + 1, 0.0
+        if self._saved == _MAX_SAVED and not self._num_steps % _RETRIAL_INTERVAL:
+            self._costs.is_untimed[:] = True
 
     def end_step(self, now: float) -> None:
         """Note that the oldest step in flight has been settled, at this time in seconds."""
