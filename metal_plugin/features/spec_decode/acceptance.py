@@ -11,7 +11,7 @@ from metal_plugin.features.spec_decode.costs import MAX_QUERY_LEN
 
 _DRAFTER_PRIOR = 0.75
 _PRIOR_TRIALS = 4  # The prior of a kind of draft weighs as much as this many trials.
-_DECAY = 0.99  # Each outcome discounts the earlier ones of its kinds by this.
+_DECAY = 0.98  # Each outcome discounts the earlier ones of its kinds by this.
 # A request's log-odds differ from the engine's with this variance at first, and gain this much
 # with each token. So a request that has stopped drafting comes to be worth another try.
 _MAX_VARIANCE, _DRIFT = 0.5, 0.004

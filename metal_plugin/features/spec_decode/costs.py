@@ -94,8 +94,12 @@ class StepCosts:
         limit = max(_SURPRISE, 1 + 2 * float(self.deviation(load)) / predicted)
         if (ratio := self._believed(num_rows, seconds / self._unit / predicted, limit)) is None:
             return
-        if ratio > 1 / _SURPRISE:  # A size that was much faster than predicted stays worth a try.
+        if ratio > 1 / _SURPRISE:
             self.is_untimed[num_rows - num_rows // 10 : num_rows + num_rows // 10 + 1] = False
+        elif self.is_untimed[num_rows] and num_rows < MAX_ROWS:
+            # This size may lie just before a cliff, so its cost may move to the next row.
+            pair = slice(ROWS + num_rows - 1, ROWS + num_rows + 1)
+            self._covariance[pair, pair] += (predicted * (1 - ratio)) ** 2 * (2 * np.eye(2) - 1)
         self._covariance += _FORGETTING * (self._prior - self._covariance)
         self._covariance += np.outer(_SCALE_DRIFT**2 * self._costs, self._costs)
         shared = self._covariance @ load
