@@ -75,7 +75,7 @@ _MESSAGES = [
 
 
 def _without_tools(message: dict[str, Any]) -> dict[str, str]:
-    """Return a message as plain text, with a tag for each argument as Qwen's templates have."""
+    """Return a message as plain text, with a tag around each argument of a call."""
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{message['content']}</tool_response>"}
     text = message["content"]
