@@ -16,7 +16,6 @@ from metal_plugin.features.spec_decode.drafter import Drafter
 from metal_plugin.features.spec_decode.folding import tape_bytes
 from metal_plugin.features.spec_decode.loading import fetch_drafter, load_drafter, sketch_drafter
 from metal_plugin.features.spec_decode.ngram import NgramDrafter
-from metal_plugin.features.spec_decode.pacing import MAX_ROWS
 from metal_plugin.features.spec_decode.registry import register_drafter
 from metal_plugin.features.spec_decode.rewinding import enable_rewinding
 from metal_plugin.features.spec_decode.speculator import PacedSpeculator
@@ -27,6 +26,7 @@ from metal_plugin.models.checkpoint import Checkpoint
 from metal_plugin.models.interface import Model
 from metal_plugin.models.seam import DecoderModel, Tier
 from metal_plugin.options import ACTIVE_SEQS, AUTO_DRAFTED, COPY_LENGTHS
+from metal_plugin.step import MAX_ROWS
 
 
 class SpecDecodeFeature(Feature):
