@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from metal_plugin.cli import bench
+from metal_plugin.cli import bench, cache
 from metal_plugin.cli.mac_report import command as mac_report
 
 
@@ -29,6 +29,7 @@ def main(arguments: list[str] | None = None) -> None:
             "bench", help="time a model against mlx-lm and other servers", allow_abbrev=False
         )
     )
+    cache.add_arguments(commands.add_parser("cache", help="show or clear the disk cache"))
     mac_report.add_arguments(
         commands.add_parser(
             "report", help="run the checks that need a Mac, and write a report for an issue"
@@ -40,6 +41,8 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(bench.run(options, unknown, arguments))
     if unknown:
         commands.choices[options.command].error(f"unrecognized arguments: {' '.join(unknown)}")
+    if options.command == "cache":
+        sys.exit(cache.run(options))
     if options.command == "report":
         sys.exit(mac_report.run(options))
     if options.mac and not options.model:
