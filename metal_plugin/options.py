@@ -11,6 +11,7 @@ COPY_LENGTHS = {"prompt_lookup_min": 3, "prompt_lookup_max": 32}
 
 # These keys of --additional-config are for users.
 AUTO_DRAFT = "auto_draft"  # Whether to draft with no --speculative-config. `vllm serve` sets it.
+IDLE = "idle_seconds"  # A server that has had no request for this long frees its memory.
 WIRE = "wire_memory"
 TIER = "model_tier"  # It names the tier to serve a model on, whatever the probe finds.
 AUTO_TIER = "auto"
@@ -27,7 +28,8 @@ SHARE = "metal_plugin_share"  # The plan chooses how prefills and decodes share 
 # Whether the plugin chose the speculative config, whose drafts then give way to any problem.
 AUTO_DRAFTED = "metal_plugin_auto_drafted"
 ACTIVE_SEQS = "metal_plugin_active_seqs"  # The user's --max-num-active-seqs.
+IDLE_WATCHED = "metal_plugin_idle_watched"  # An API server is there to act on `idle_seconds`.
 INTERNAL = (
     *(ENGINE_ID, GIVEN, WORKERS_HERE, REPLICAS, PLAN_ONLY, LORA_COPIES, SHARE),
-    *(AUTO_DRAFTED, ACTIVE_SEQS),
+    *(AUTO_DRAFTED, ACTIVE_SEQS, IDLE_WATCHED),
 )

@@ -12,7 +12,8 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from metal_plugin.backend import VARIABLE, selected_backend
-from metal_plugin.options import AUTO_DRAFT, INTERNAL, KV_BITS, TIER, TIER_CHOICES, WIRE
+from metal_plugin.options import AUTO_DRAFT, IDLE, INTERNAL, KV_BITS, TIER, TIER_CHOICES, WIRE
+from metal_plugin.platform.idle_config import idle_obstacle
 
 
 class Setting(NamedTuple):
@@ -140,9 +141,12 @@ def _refused_additional_config(config: VllmConfig) -> Iterator[str]:
     for key, value in config.additional_config.items():
         if key in _FLAG_OF_ADDITIONAL_KEY:
             yield f"{_FLAG_OF_ADDITIONAL_KEY[key]} or --additional-config {key}={value!r}"
+        elif key == IDLE:
+            if obstacle := idle_obstacle(config):
+                yield f"--additional-config {key}={value!r} ({obstacle})"
         elif key == TIER:
             if value not in TIER_CHOICES:
                 yield f"--additional-config {key}={value!r} (it takes one of {TIER_CHOICES})"
         elif key not in INTERNAL and not (key in (AUTO_DRAFT, WIRE) and isinstance(value, bool)):
-            hint = f"{AUTO_DRAFT} or {WIRE} takes true or false"
+            hint = f"{AUTO_DRAFT} or {WIRE} takes true or false, and {IDLE} a number"
             yield f"--additional-config {key}={value!r} ({hint})"

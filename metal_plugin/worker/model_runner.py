@@ -1,9 +1,7 @@
 """The step: update the requests, draft, pack, run the model, sample, and return without waiting."""
 
-import gc
 from collections import deque
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -21,39 +19,19 @@ from metal_plugin import upstream
 from metal_plugin.arrays import int_list
 from metal_plugin.backend import Backend
 from metal_plugin.cache.checkpoints import checkpoint_rule
-from metal_plugin.cache.layers import Layer
 from metal_plugin.cache.pool import KVPool
-from metal_plugin.cache.profile import MemoryProfile
 from metal_plugin.errors import RequestFailed
-from metal_plugin.features import model_loader
-from metal_plugin.features.interface import Feature, LoadedFeature, Pooler, Speculator
+from metal_plugin.features.interface import LoadedFeature, Pooler, Speculator
 from metal_plugin.forward_context import ForwardContext
 from metal_plugin.input_batch import InputBatch, Span
 from metal_plugin.kernels.tuning import Tuning
 from metal_plugin.log import logger
-from metal_plugin.memory.device import Device
-from metal_plugin.models.checkpoint import Checkpoint
 from metal_plugin.models.interface import Model
 from metal_plugin.parallel.shard import Shard
-from metal_plugin.step import DraftTokens, EncoderInputs, RequestState, Step, StepTimes
+from metal_plugin.step import DraftTokens, EncoderInputs, RequestState, Step
 from metal_plugin.worker.async_output import AsyncOutput
 from metal_plugin.worker.packing import pack_step
-
-SLEEP_TAGS = ("weights", "kv_cache")
-
-
-@dataclass
-class LoadedState:
-    """Everything that holds weights or pages. The runner drops it to sleep."""
-
-    model: Model
-    features: list[LoadedFeature]
-    pool: KVPool | None = None  # vLLM can release the KV cache and keep the weights.
-
-    @property
-    def layers(self) -> list[Layer]:
-        """The pool's layers: the model's, and then each feature's."""
-        return [*self.model.layers, *(layer for f in self.features for layer in f.layers)]
+from metal_plugin.worker.residency import SLEEP_TAGS, LoadedState, Residency
 
 
 class _ExecuteModelState(NamedTuple):
@@ -69,111 +47,47 @@ class _ExecuteModelState(NamedTuple):
 class MetalModelRunner:
     """Keeps the requests, and takes the steps. Nothing else reads a `SchedulerOutput`."""
 
-    def __init__(
-        self,
-        vllm_config: VllmConfig,
-        features: Sequence[Feature],
-        checkpoint: Checkpoint,
-        device: Device,
-        shard: Shard,
-    ) -> None:
-        self.vllm_config, self._features, self._shard = vllm_config, features, shard
-        self._checkpoint, self._device = checkpoint, device
-        self._loader = model_loader(features, vllm_config)
+    def __init__(self, vllm_config: VllmConfig, residency: Residency, shard: Shard) -> None:
+        self.vllm_config, self.residency, self._shard = vllm_config, residency, shard
         self.requests: dict[str, RequestState] = {}
-        self.loaded: LoadedState | None = None
-        self.sleeping_tags: set[str] = set()
         # These steps have been submitted, and their tokens are not yet in their requests.
         self._unsettled: deque[AsyncOutput] = deque()
         self._execute_model_state: _ExecuteModelState | None = None
         self._early_errors: dict[str, RequestError] = {}  # The next output will carry these.
         self._dropped_req_ids: list[str] = []  # Those of a step that sleep has cut short.
         self._num_placeholders = 0  # The most drafts that the scheduler allows in the next step.
-        self._step_times: StepTimes | None = None
 
-    # Loading and sleep
+    # The life cycle
 
-    def load_model(self) -> None:
-        model = self._loader.load(self._checkpoint, self._device, self._shard)
-        features = (f.load(model, self._checkpoint, self._device) for f in self._features)
-        self.loaded = LoadedState(model, [f for f in features if f is not None])
-        if self._step_times:
-            self.set_step_times(self._step_times)
-
-    def set_step_times(self, step_times: StepTimes) -> None:
-        """Tell the speculator what steps cost, now and whenever it is loaded again."""
-        self._step_times = step_times
-        if speculator := self._speculator():
-            speculator.set_step_times(step_times)
-
-    def require_loaded(self) -> LoadedState:
-        if self.loaded is None:
-            raise RuntimeError("The engine is asleep, and holds no model. Wake it up first.")
-        return self.loaded
+    @property
+    def loaded(self) -> LoadedState | None:
+        return self.residency.loaded
 
     @property
     def loaded_features(self) -> Sequence[LoadedFeature]:
         return self.loaded.features if self.loaded else ()
 
-    def profile_memory(self) -> MemoryProfile:
-        loaded = self.require_loaded()
-        profile = self._loader.measure_memory(loaded.model)._replace(layers=loaded.layers)
-        profile = profile.with_modules(module for f in loaded.features for module in f.modules)
-        for feature in self._features:
-            profile = feature.add_memory_needs(profile)
-        return profile
-
     def initialize_kv_cache(
         self, kv_cache_config: KVCacheConfig, backend: Backend, start_layer: int, tuning: Tuning
     ) -> None:
         """Allocate the pool. The plan has now settled the limits, so make the sampler too."""
-        loaded = self.require_loaded()
-        self._make_pool = partial(
-            KVPool.from_kv_cache_config,
-            backend,
-            loaded.layers,
-            kv_cache_config,
-            start_layer,
-            tuning,
-        )
         self._checkpoint_rule = checkpoint_rule(kv_cache_config, self.vllm_config)
-        loaded.pool = self._make_pool()
+        self.residency.initialize_kv_cache(kv_cache_config, backend, start_layer, tuning)
         self.sampler = self._shard.make_sampler(self.vllm_config)
 
     def discard(self, tags: Collection[str]) -> None:
-        """Free the KV cache, or the weights and with them the KV cache."""
+        """Finish the steps in flight, and free what `tags` name. Idle release comes here too."""
         self.settle(keep=0)
         mx.synchronize()
-        self.sleeping_tags.update(tags)
         if self._execute_model_state:  # vLLM defers sampling for a grammar, and can sleep first.
             self._dropped_req_ids = self._take_execute_model_state().step.scheduled_req_ids
-        if "weights" in tags:
-            self._unload()
-        elif self.loaded and "kv_cache" in tags:
-            self.loaded.pool = None
-        gc.collect()
-        mx.clear_cache()
-
-    def wake_up(self, tags: Collection[str]) -> None:
-        """Bring back what `tags` name. The KV cache waits for the weights, if they still sleep."""
-        if self.loaded is None and "weights" in tags:
-            self.load_model()
-        still_sleeping = self.sleeping_tags.difference(tags)
-        if self.loaded and self.loaded.pool is None and not still_sleeping:
-            self.loaded.pool = self._make_pool()
-        self.sleeping_tags = still_sleeping
+        self.residency.discard(tags)
 
     def shutdown(self) -> None:
         self._unsettled.clear()
         self.requests.clear()
         self._execute_model_state = None
-        self._unload()
-
-    def _unload(self) -> None:
-        if self.loaded:
-            self.loaded = None
-            for feature in self._features:
-                feature.release()
+        self.residency.unload()
 
     # The step
 
@@ -182,9 +96,9 @@ class MetalModelRunner:
     ) -> ModelRunnerOutput | AsyncModelRunnerOutput | None:
         """Build the step's forward pass. If this returns None, `sample_tokens` must follow."""
         has_tokens = scheduler_output.total_num_scheduled_tokens > 0
-        if has_tokens and self.sleeping_tags:  # POST /resume restarts scheduling without waking.
+        if has_tokens and self.residency.sleeping_tags:  # POST /resume does not wake the worker.
             logger.info("Waking up, since the scheduler was resumed during sleep")
-            self.wake_up(SLEEP_TAGS)
+            self.residency.wake_up(SLEEP_TAGS)
         self.settle(keep=self._num_overlapping_steps(scheduler_output.num_scheduled_tokens))
         self._update_requests(scheduler_output)
         loaded = self.loaded
@@ -258,7 +172,7 @@ class MetalModelRunner:
 
     def dummy_run(self) -> None:
         """Run one token, in the null block that vLLM gives to no request, and wait for it."""
-        loaded = self.require_loaded()
+        loaded = self.residency.require_loaded()
         assert loaded.pool is not None
         span = Span(0, 1, [np.zeros(1, np.int32)] * len(loaded.pool.block_sizes), 0)
         logits = loaded.model.logits(InputBatch.pack([span], mx.array([0]), [1]), loaded.pool)
@@ -368,7 +282,7 @@ class MetalModelRunner:
         return speculator.propose(reserved, num_tokens, pool)
 
     def _speculator(self) -> Speculator | None:
-        return next((f for f in self.loaded_features if isinstance(f, Speculator)), None)
+        return self.loaded.speculator if self.loaded else None
 
     def _take_execute_model_state(self) -> _ExecuteModelState:
         state, self._execute_model_state = self._execute_model_state, None

@@ -35,9 +35,10 @@ from metal_plugin.tuning.tuner import USABLE_SECONDS, model_contests, tune
 from metal_plugin.worker.backends import check_pool, checked_backend
 from metal_plugin.worker.executor import PlannedSettings, planned_settings
 from metal_plugin.worker.failures import let_requests_fail
-from metal_plugin.worker.model_runner import SLEEP_TAGS, MetalModelRunner
+from metal_plugin.worker.model_runner import MetalModelRunner
 from metal_plugin.worker.pipeline_runner import PipelineModelRunner
 from metal_plugin.worker.planning import apply_plan, memory_claim, plan_without_cache, start_plan
+from metal_plugin.worker.residency import SLEEP_TAGS, Residency
 
 
 class MetalWorker(WorkerBase):
@@ -70,17 +71,18 @@ class MetalWorker(WorkerBase):
         for group in (self.ranks, self._replicas):
             check_agreement(group, checkpoint, self.vllm_config)
         runner = PipelineModelRunner if isinstance(self.shard, PipelineStage) else MetalModelRunner
-        self.model_runner = runner(
+        self.residency = Residency(
             self.vllm_config, self.features, checkpoint, self._device_facts, self.shard
         )
-        self.model_runner.load_model()
+        self.model_runner = runner(self.vllm_config, self.residency, self.shard)
+        self.residency.load_model()
         self._peak_at_load = mx.get_peak_memory()  # Measuring the activations resets MLX's peak.
         # These are the cache layers of this worker, and with a pipeline, those of all stages.
-        self.layers = self.model_runner.require_loaded().layers
+        self.layers = self.residency.require_loaded().layers
         self._all_layers, self._stage_layers = self.shard.all_layers(self.layers)
         fit_block_size(self._all_layers, self.vllm_config)
         if not self.layers:  # vLLM then skips `determine_available_memory`.
-            profile = self.model_runner.profile_memory()
+            profile = self.residency.profile_memory()
             self.plan = plan_without_cache(profile, self._device_facts, self.vllm_config)
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
@@ -96,7 +98,7 @@ class MetalWorker(WorkerBase):
         backends = self.ranks.gather(checked_backend(self.backend, self.layers, page_sizes))
         self.backend = Backend.PORTABLE if Backend.PORTABLE in backends else self.backend
         self.tuning = self._tune(page_sizes)
-        profile = self.model_runner.profile_memory()
+        profile = self.residency.profile_memory()
         profile = profile._replace(layers=self._all_layers, stage_layers=stage)
         self.plan, offered = apply_plan(
             profile,
@@ -111,7 +113,7 @@ class MetalWorker(WorkerBase):
 
     def _tune(self, page_sizes: Sequence[tuple[int, int]]) -> Tuning:
         """Return this Mac's choices among the kernels, and time those that it has not made yet."""
-        model = self.model_runner.require_loaded().model
+        model = self.residency.require_loaded().model
         contests = model_contests(self.backend, model, self.layers, page_sizes)
         started = timing.now()
         tuning = tune(contests, self._can_time())
@@ -142,21 +144,25 @@ class MetalWorker(WorkerBase):
             kv_cache_config, self.backend, start_layer, self.tuning
         )
         self._claim.publish(self.plan.total, is_allocated=True)
-        loaded = self.model_runner.require_loaded()
+        loaded = self.residency.require_loaded()
         assert loaded.pool is not None
         check_pool(loaded.pool, loaded.layers)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """Find what steps cost, for speculation. The start-up check has compiled the shaders."""
         if self.vllm_config.speculative_config is not None:
-            loaded = self.model_runner.require_loaded()
+            loaded = self.residency.require_loaded()
             assert loaded.pool is not None
             # A rank that stopped timing before the others would leave them waiting.
             can_time = self._can_time() and self.ranks.size == 1
             seconds = USABLE_SECONDS - self._tuning_seconds if can_time else 0
             times = step_times(loaded.model, loaded.pool, self.vllm_config, seconds)
-            self.model_runner.set_step_times(self.ranks.gather(times)[0])
+            self.residency.set_step_times(self.ranks.gather(times)[0])
         return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], object]:
+        """Give the scheduler's connector the feature that it works with, in this process."""
+        return {(0, 0): self.model_runner.kv_transfer}  # type: ignore[attr-defined]
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         tasks = tuple(task for feature in self.features for task in feature.supported_tasks())
@@ -170,13 +176,13 @@ class MetalWorker(WorkerBase):
         # vLLM starts a step before it reads the previous one, whose error is the real cause.
         if self._failure is not None:
             raise self._failure
-        was_asleep = bool(self.model_runner.sleeping_tags)
+        was_asleep = bool(self.residency.sleeping_tags)
         try:
             output = self.model_runner.execute_model(scheduler_output)
         except Exception as error:
             self._fail(error)
             raise
-        if was_asleep and not self.model_runner.sleeping_tags:
+        if was_asleep and not self.residency.sleeping_tags:
             self._claim.publish(self.plan.total, is_allocated=True)
         return output
 
@@ -194,7 +200,7 @@ class MetalWorker(WorkerBase):
 
     def probe_forward(self) -> str | None:
         """Answer /health_generate: return None if the model runs, and otherwise the reason."""
-        if self.model_runner.sleeping_tags:
+        if self.residency.sleeping_tags:
             return "the engine is asleep"
         try:
             self.model_runner.dummy_run()
@@ -219,7 +225,7 @@ class MetalWorker(WorkerBase):
         self.model_runner.discard(tags)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        self.model_runner.wake_up(tags or SLEEP_TAGS)
+        self.residency.wake_up(tags or SLEEP_TAGS)
         self._claim.publish(self.plan.total, is_allocated=True)
 
     def reload_weights(self) -> None:
@@ -260,7 +266,7 @@ class MetalWorker(WorkerBase):
             feature.release_late_interaction_query_cache(query_keys)
 
     def get_model(self) -> nn.Module:
-        return self.model_runner.require_loaded().model.module
+        return self.residency.require_loaded().model.module
 
     def memory_stats(self) -> dict[str, int]:
         """Return the bytes for the `metal_memory_bytes` metric, by kind."""

@@ -142,7 +142,7 @@ def test_the_plan_and_its_sketch_count_the_quantized_drafter(checkpoint, tmp_pat
         (module,), vllm_config = running.drafter.modules, running.worker.vllm_config
         assert weight_bytes(module) < weight_bytes(build(config(kind))) / 3
         both = weight_bytes(module) + weight_bytes(running.model.module)
-        assert running.runner.profile_memory().weights == both
+        assert running.worker.residency.profile_memory().weights == both
         sketch = sketch_drafter(vllm_config, ModelLoader(vllm_config).sketched_model)
         assert weight_bytes(sketch.modules[0]) == weight_bytes(module)
         assert sketch.layers == running.drafter.layers

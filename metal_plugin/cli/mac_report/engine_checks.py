@@ -76,7 +76,7 @@ def check_engine(model: str) -> Outcome:
     """Check the backend and the tier that an engine ends on, and its logprobs against mlx-lm's."""
     with _engine(model) as llm:
         worker = _worker(llm)
-        tier = getattr(worker.model_runner.require_loaded().model, "tier", Tier.PAGED)
+        tier = getattr(worker.residency.require_loaded().model, "tier", Tier.PAGED)
         outputs = _generate(llm, _PROMPT_LENS, _NUM_NEW_TOKENS, temperature=0, logprobs=5)
     comparison = _compare_with_mlx_lm(outputs, llm.llm_engine.vllm_config)
     is_demoted = model == REPORT_MODEL and tier is not Tier.PAGED  # Only its tier is known.
