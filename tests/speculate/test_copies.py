@@ -147,4 +147,12 @@ def test_a_copy_resumes_just_after_an_edit(checkpoint):
     with engine(checkpoint("llama"), **options) as running:
         drafts.without_clock(running)
         made = rewriting(running, EDITED)
-    assert FILE[56:62] in [ids[:6] for ids in made]
+    assert FILE[54:60] in [ids[:6] for ids in made]
+
+
+def test_a_copy_guesses_that_an_edit_replaced_one_token(checkpoint):
+    options = drafts.options("ngram", num_speculative_tokens=15, prompt_lookup_min=3) | TRACED
+    with engine(checkpoint("llama"), **options) as running:
+        drafts.without_clock(running)
+        made = rewriting(running, [*FILE[:40], 0, *FILE[41:]])
+    assert FILE[41:44] in [ids[:3] for ids in made]

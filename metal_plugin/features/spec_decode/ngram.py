@@ -24,7 +24,9 @@ _KINDS = np.searchsorted(list(_PRIORS), np.arange(_LONG_MATCH + 1), side="right"
 # A match of the first length that breaks has probably met an edit. For the second number of tokens,
 # the text may resume within the third number of tokens after the break.
 _EDITED_LEN, _MAX_INSERTED, _MAX_DELETED = 12, 16, 32
-_RESUMED, _RESUMED_PRIOR = len(_PRIORS), 0.9  # The first tokens of such a match are one more kind.
+# Such a match has kinds of its own, for lengths of 0, 1, 2 and more. One of 0 is the guess that the
+# edit has replaced a single token.
+_RESUMED_PRIORS = (0.35, 0.6, 0.8, 0.9)
 
 
 class Match(NamedTuple):
@@ -116,7 +118,7 @@ class NgramDrafter(Drafter):
 
     def __init__(self, prompt_lookup_min: int, prompt_lookup_max: int) -> None:
         self._lengths = (prompt_lookup_min, prompt_lookup_max)
-        self._odds = Odds([*_PRIORS.values(), _RESUMED_PRIOR])
+        self._odds = Odds([*_PRIORS.values(), *_RESUMED_PRIORS])
         self._copiers: dict[DraftState, _Copier] = {}
 
     def forget(self, state: DraftState) -> None:
@@ -124,8 +126,7 @@ class NgramDrafter(Drafter):
 
     def may_propose(self, state: DraftState) -> bool:
         """Waiting for the last token is worthwhile only if the ones before it already match."""
-        match = self._search(state).match
-        return match is not None and match.length + _num_unknown(state) >= self._lengths[0]
+        return self._usable_match(state, _num_unknown(state)) is not None
 
     def forecast(self, state: DraftState, count: int) -> Forecast:
         """Return the forecast for a copy of `count` tokens, once `may_propose` has found one."""
@@ -140,12 +141,19 @@ class NgramDrafter(Drafter):
     def propose(self, num_drafts: NumDrafts, pool: KVPool) -> Drafts:
         drafts = {}
         for state, count in num_drafts.items():
-            if (match := self._search(state).match) and match.length >= self._lengths[0]:
+            if match := self._usable_match(state):
                 # If what follows the match reaches the end of the text, the text is repeating.
                 following = cycle(state.request.token_ids[match.end : match.end + count])
                 if ids := list(takewhile(self.vocab_size.__gt__, islice(following, count))):
                     drafts[state] = mx.array(ids)
         return drafts
+
+    def _usable_match(self, state: DraftState, num_unknown: int = 0) -> Match | None:
+        """A match that resumes a long one may be shorter than prompt_lookup_min."""
+        match = self._search(state).match
+        if match and (match.is_resumed or match.length + num_unknown >= self._lengths[0]):
+            return match
+        return None
 
     def _search(self, state: DraftState) -> _Copier:
         """Bring a request's match up to date, and learn how far the previous one held."""
@@ -165,12 +173,11 @@ class NgramDrafter(Drafter):
             if held < num_new and match.length + held >= _EDITED_LEN:
                 copier.edit = (match.end + held, match.text_len + held)
         copier.match, copier.text_len = copier.index.find(hint), len(tokens)
-        if copier.edit and copier.text_len - copier.edit[1] <= _MAX_INSERTED:
+        if copier.edit and (num_inserted := copier.text_len - copier.edit[1]) <= _MAX_INSERTED:
             start = copier.edit[0] + 1
             ends = range(start, min(start + _MAX_DELETED, len(tokens)))
             length, end = copier.index.find_among(ends)
-            # A match that is one token short is kept, since the token in flight may complete it.
-            if length >= (copier.match.length if copier.match else max(1, self._lengths[0] - 1)):
+            if length >= (copier.match.length if copier.match else num_inserted > 1):
                 copier.match = Match(end, length, len(tokens), is_resumed=True)
         return copier
 
@@ -184,4 +191,7 @@ def _kinds(match: Match, count: int) -> np.ndarray:
     """Return the kind of each of `count` copied tokens. Each one lengthens the match."""
     lengths = np.arange(match.length, match.length + count)
     kinds = _KINDS.take(lengths, mode="clip")
-    return np.where(lengths < _EDITED_LEN, _RESUMED, kinds) if match.is_resumed else kinds
+    if not match.is_resumed:
+        return kinds
+    resumed = len(_PRIORS) + np.minimum(lengths, len(_RESUMED_PRIORS) - 1)
+    return np.where(lengths < _EDITED_LEN, resumed, kinds)

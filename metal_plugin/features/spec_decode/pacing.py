@@ -1,7 +1,8 @@
 """Chooses the drafts that give a whole step the most tokens for its time.
 
-A plan's tokens are the geometric mean of its requests' expected tokens. So one request may draft
-only as far as it gains a larger share of its speed than all the others lose together.
+A plan's tokens are a power mean of its requests' expected tokens. For a few requests that is nearly
+the geometric mean, so one may draft as far as it gains a larger share of its speed than the others
+lose together. For many it is the harmonic mean, so that a few long copies cannot hold up a batch.
 """
 
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ _UNTIMED_SHARE = 0.45
 _PLAIN_TRIAL_STEPS = 3  # It takes this many steps without drafts to time one that overlaps.
 _FIRST_PLAIN_STEPS = 6  # An engine's first decodes time the step that drafts have to beat.
 _OVERLAPPED_SAMPLES = 8  # Of a run of overlapped steps, this many count, then one in this many.
+_LARGE_BATCH = 16  # From this many requests on, the mean of their tokens is harmonic.
 
 Spans = Sequence[tuple[int, int]]  # The context and the query length of each span of a step.
 Forecasts = dict[int, Forecast]  # These are keyed by the index of a span.
@@ -160,8 +162,8 @@ class Pacer:
         owners, starts = np.repeat(np.arange(len(counts)), counts), np.cumsum([0, *counts])
         earlier = chances.cumsum(axis=1) - chances
         earlier -= earlier[:, starts[owners]]
-        # Each draft adds this to the logarithm of its request's tokens.
-        gains = np.log1p(chances / (1 + earlier))
+        power = min(1, len(spans) / _LARGE_BATCH)
+        gains = (1 + earlier) ** -power - (1 + earlier + chances) ** -power
         order = np.argsort(-gains[0].round(9), kind="stable")[:room]
         owners = owners[order]
         positions = order - starts[owners]
@@ -183,7 +185,8 @@ class Pacer:
             passes = totals > 0 if self._is_block else np.maximum.accumulate(depths)
             loads[:, costs.PASSES] = self._draft_cost * passes
             loads[:, costs.PASS_REQUESTS] = self._draft_cost * (totals - passes)
-        return _Options(indices, loads, np.exp(gains[:, order].cumsum(axis=1) / len(spans)), copies)
+        tokens = (1 - gains[:, order].cumsum(axis=1) / len(spans)) ** (-1 / power)
+        return _Options(indices, loads, tokens, copies)
 
     def _trial(
         self, best: int, loads: np.ndarray, times: np.ndarray, tokens: np.ndarray, hoped: np.ndarray
