@@ -7,8 +7,10 @@ import pytest
 from vllm import EngineArgs
 
 from metal_plugin.arrays import weight_bytes
+from metal_plugin.features.interface import Speculator
 from metal_plugin.features.spec_decode.loading import sketch_drafter
 from metal_plugin.loader import ModelLoader
+from metal_plugin.models.families.aux_drafters import method_of
 from tests.support import block_drafters, scenarios
 from tests.support.backends import BACKENDS
 from tests.support.block_drafters import WINDOW, build, config, options, quantized, save, vlm_loop
@@ -93,6 +95,7 @@ def test_the_context_holds_what_was_accepted(checkpoint, tmp_path, kind, backend
     ("kind", "changes"),
     [
         ("dflash", {"attention_sink_bias": True, "is_causal": False}),
+        ("dflash", {"attention_bias": True, "is_causal": None}),  # as gpt-oss's drafters have
         ("dflash2", {"no_rope_layers": [1], "num_key_value_heads": 4}),
         ("dspark", {"draft_vocab_size": 96, "sample_from_anchor": False}),
     ],
@@ -121,6 +124,21 @@ def test_a_large_block_runs_at_the_usual_size_when_no_more_is_wanted(checkpoint,
     large, usual = ([m for m in made if (len(m[1]) > 7) is wanted] for wanted in (True, False))
     assert_drafts_are_mlx_vlms(large[:2], checkpoint, DENSE, saved, num_drafts=15)
     assert_drafts_are_mlx_vlms(usual[-2:], checkpoint, DENSE, saved)
+
+
+@pytest.mark.parametrize(("layer_ids", "skips"), [([0, 2], True), ([0, 3], False)])
+def test_early_chunks_skip_the_last_layer_unless_it_is_read(checkpoint, tmp_path, layer_ids, skips):
+    saved = config("dflash")
+    saved["dflash_config"]["target_layer_ids"] = layer_ids
+    with drafting(checkpoint, tmp_path, "dflash", DENSE, saved=saved) as running:
+        with eager(running) as made:
+            running.check([prompt(0, 150)])
+        assert running.feature(Speculator).reads_hidden_states is not skips
+    assert_drafts_are_mlx_vlms(made, checkpoint, DENSE, saved)
+
+
+def test_a_config_with_null_names_is_no_drafters():
+    assert method_of({"architectures": None, "speculators_model_type": None}) is None
 
 
 def test_a_hybrid_still_matches_inside_its_blocks(checkpoint, tmp_path):

@@ -82,7 +82,11 @@ def build(saved):
     saved.setdefault("is_causal", None)
     package, _ = import_vlm("utils").get_model_and_args(saved)
     mx.random.seed(1)
-    module = tiny.randomize(package.Model(package.ModelConfig.from_dict(saved)))
+    module = package.Model(package.ModelConfig.from_dict(saved))
+    for layer in module.layers if saved.get("attention_bias") else ():
+        for name in ("q_proj", "k_proj", "v_proj", "o_proj"):
+            layer.self_attn[name] = nn.Linear(*layer.self_attn[name].weight.shape[::-1])
+    tiny.randomize(module)
     for layer in module.layers:  # mlx-vlm's loop fails on Gemma 4's layers, which have none.
         layer.self_attn.v_proj = layer.self_attn.get("v_proj")
     if module.get("d2t") is not None:

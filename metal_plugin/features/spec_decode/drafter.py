@@ -40,6 +40,9 @@ class Drafter(ABC):
     # Unless this is 0, one pass makes all of a request's drafts, and at most this many. `cost` is
     # then the time of that pass.
     block_drafts = 0
+    # Whether it reads what follows the target's last write to the cache, which a prompt's early
+    # chunks otherwise skip.
+    reads_last_layers = False
     step_token = 0  # The bytes of activations that it adds for each token of a step.
     # Whether to sample with the noise that the target will use, or to take the likeliest token.
     shares_noise = False

@@ -120,6 +120,9 @@ def _aux_drafter(
     else:
         head = BlockHead(module, spec_config.num_speculative_tokens, dtype)
         drafter = BlockDrafter(head, layer_ids, model_config)
+    # A block has a cache of its own or none, but for a few models whose every block has two.
+    last_writer = min(len(target.layers), len(target.module.layers)) - 1
+    drafter.reads_last_layers = max(layer_ids) >= last_writer
     # A step holds the layers' outputs to its end, and then a copy of them side by side.
     drafter.step_token = 2 * len(layer_ids) * model_config.get_hidden_size() * dtype.size
     return drafter

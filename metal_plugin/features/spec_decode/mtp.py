@@ -25,6 +25,8 @@ from metal_plugin.step import Step
 class MtpDrafter(Drafter):
     """Drafts with a head whose cache holds, at p, the target's state at p and token p + 1."""
 
+    reads_last_layers = True
+
     def __init__(self, head: MtpHead | Eagle3Head, vocab_size: int) -> None:
         self._head, self.modules, self.layers = head, [head.module], head.layers
         self._vocab_size = vocab_size

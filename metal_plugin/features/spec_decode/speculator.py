@@ -31,7 +31,7 @@ class PacedSpeculator(Speculator):
         self, drafter: Drafter, target_layers: Sequence[Layer], vllm_config: VllmConfig
     ) -> None:
         self.drafter, self.modules, self.layers = drafter, drafter.modules, drafter.layers
-        self._vllm_config, self.reads_hidden_states = vllm_config, bool(drafter.modules)
+        self._vllm_config, self.reads_hidden_states = vllm_config, drafter.reads_last_layers
         self._recurrent = RecurrentStates((*target_layers, *drafter.layers), vllm_config)
         self.copier = drafter if isinstance(drafter, NgramDrafter) else NgramDrafter(*_COPY_LENGTHS)
         self.copier.vocab_size = vllm_config.model_config.get_vocab_size()

@@ -33,7 +33,9 @@ class AuxDrafter(NamedTuple):
 
 def method_of(config: Config) -> str | None:
     """Return vLLM's method for a drafter's config, or None for any other config."""
-    names = " ".join([config.get("speculators_model_type", ""), *config.get("architectures", ())])
+    names = " ".join(
+        [config.get("speculators_model_type") or "", *(config.get("architectures") or ())]
+    )
     own = config.get("dflash_config") or {}
     if "dspark" in f"{names} {own.get('projector_type')}".lower() or "markov_rank" in config | own:
         return "dspark"
@@ -67,6 +69,11 @@ def sketch_aux_drafter(method: str, config: Config, target: Config) -> AuxDrafte
     module = package.Model(args)
     if method == "eagle3":
         _finish_eagle3(module, config["transformer_layer_config"], target)
+    elif config.get("attention_bias"):  # mlx-vlm's block drafters ignore this setting.
+        for layer in module.layers:
+            for projection in layer.self_attn.children().values():
+                if isinstance(projection, nn.Linear):
+                    projection.bias = mx.zeros(len(projection.weight))
     return AuxDrafter(module, layer_ids)
 
 
@@ -121,7 +128,7 @@ def _for_mlx_vlm(method: str, config: Config, num_target_layers: int) -> Config:
     if method != "eagle3":
         # With None, the sliding layers are causal and the others are not.
         config.setdefault("is_causal", None)
-        if block_size := config.get("dflash_config", {}).get("block_size"):
+        if block_size := (config.get("dflash_config") or {}).get("block_size"):
             config["block_size"] = block_size
         return config
     if "transformer_layer_config" in config:
@@ -138,7 +145,7 @@ def _for_mlx_vlm(method: str, config: Config, num_target_layers: int) -> Config:
 
 
 def _check_fit(config: Config, layer_ids: list[int], target: Config) -> None:
-    own = config.get("transformer_layer_config", {}) | config | config.get("dflash_config", {})
+    own = config.get("transformer_layer_config", {}) | config | (config.get("dflash_config") or {})
     sizes = {
         "vocabulary": (own.get("vocab_size"), target.get("vocab_size")),
         "hidden size": (own.get("target_hidden_size") or own["hidden_size"], target["hidden_size"]),
