@@ -45,11 +45,10 @@ def fit_prefix_caching(groups: Sequence[KVCacheGroup], config: VllmConfig) -> No
     if not cache_config.enable_prefix_caching:
         return
     managers = {group.manager_cls for group in groups} - {DraftWindowManager}
-    has_states, has_windows = MambaManager in managers, SlidingWindowManager in managers
+    attention = {manager for manager in managers if not issubclass(manager, MambaManager)}
+    has_states, has_windows = attention != managers, SlidingWindowManager in managers
     if has_states:
-        _fit_recurrent(
-            config, can_match_inside_block=managers == {MambaManager, FullAttentionManager}
-        )
+        _fit_recurrent(config, can_match_inside_block=attention == {FullAttentionManager})
     # vLLM's default of 0 keeps only a prompt's last checkpoint, so a prompt that
     # shares all but its end with an earlier one would hit nothing.
     if (has_states or has_windows) and cache_config.prefix_cache_retention_interval == 0:

@@ -12,14 +12,23 @@ from vllm.utils.math_utils import cdiv, round_down
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import BlockHash, KVCacheBlock
 from vllm.v1.core.single_type_kv_cache_manager import DFlashSlidingWindowManager
-from vllm.v1.kv_cache_interface import ManagerConfig
+from vllm.v1.kv_cache_interface import KVCacheGroup, ManagerConfig
 from vllm.v1.request import Request
+
+from metal_plugin.cache.conversations import Conversations, Window
 
 CacheHit = tuple[tuple[list[KVCacheBlock], ...], int]  # Each group's blocks, and their tokens.
 
 
 class DraftWindowManager(DFlashSlidingWindowManager):
     supports_fine_grained_hash_lookup: ClassVar[bool] = True
+
+    def __init__(self, kv_cache_group: KVCacheGroup, **options: Any) -> None:
+        super().__init__(kv_cache_group, **options)
+        # In a hybrid model, a window leaves the cache with the checkpoints that it ends at.
+        reach = self.sliding_window_reach(self.manager_config)
+        window = Window(self.kv_cache_group_id, self.block_size, reach)
+        Conversations.of(self.block_pool).windows.append(window)
 
     @classmethod
     def find_longest_cache_hit(
@@ -69,6 +78,16 @@ class DraftWindowManager(DFlashSlidingWindowManager):
             new_computed_blocks,
             num_local_computed_tokens - partial,
             num_external_computed_tokens + partial,
+        )
+
+    def remove_skipped_blocks(
+        self, request_id: str, processed_computed_tokens: int, num_prompt_tokens: int | None = None
+    ) -> None:
+        """Also free what a prefill has written below the window of its first draft."""
+        reach = self.sliding_window_reach(self.manager_config)
+        ahead = min(processed_computed_tokens + reach, num_prompt_tokens or 0)
+        super().remove_skipped_blocks(
+            request_id, max(processed_computed_tokens, ahead), num_prompt_tokens
         )
 
     @classmethod

@@ -16,6 +16,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVCacheLayer
 from metal_plugin import upstream
 from metal_plugin.cache.draft_window import DraftWindowManager
 from metal_plugin.cache.layers import AttentionLayer, Layer
+from metal_plugin.cache.states import StateManager
 from metal_plugin.kernels.interface import STATE_ALIGNMENT
 from shim_torch import torch_dtype
 
@@ -71,7 +72,9 @@ def block_bytes(groups: Sequence[KVCacheGroup], overlaid: bool) -> int:
     one counts. Without it, as on the portable backend, only the recurrent groups share memory.
     """
     shared = [
-        group.page_size_bytes for group in groups if overlaid or group.manager_cls is MambaManager
+        group.page_size_bytes
+        for group in groups
+        if overlaid or issubclass(group.manager_cls, MambaManager)
     ]
     return max(shared, default=0) + sum(group.page_size_bytes for group in groups) - sum(shared)
 
@@ -88,7 +91,7 @@ def _layer_config(layer: Layer, config: VllmConfig) -> KVCacheLayerConfig:
             state_alignment=STATE_ALIGNMENT,
         )
         saves_checkpoints = caching and layer.saves_checkpoints
-        return MambaManager.layer_config(
+        return StateManager.layer_config(
             spec,
             enable_prefix_caching=caching,
             num_prefill_checkpoint_blocks=int(saves_checkpoints),
