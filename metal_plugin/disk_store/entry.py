@@ -25,6 +25,7 @@ _CHECKSUM_BYTES = 16
 _FIELDS = struct.Struct("<8sI32s32sQq916s")
 _MAX_BUFFERS = 1024  # This is IOV_MAX on macOS and Linux.
 _MAX_CALL_BYTES = 1 << 30  # macOS refuses a call of 2 GiB.
+_F_NOCACHE = getattr(fcntl, "F_NOCACHE", None)
 
 
 class Address(NamedTuple):
@@ -115,20 +116,22 @@ def _transfer(
     call: Callable[[int, list[memoryview]], int], file: int, views: list[memoryview]
 ) -> None:
     """Read or write all of `views`, in as few calls as the system allows."""
-    if hasattr(fcntl, "F_NOCACHE"):
+    if _F_NOCACHE is not None:
         # A copy in macOS's file cache would compete with the model for unified memory.
-        fcntl.fcntl(file, fcntl.F_NOCACHE, 1)
-    first = 0
-    while first < len(views):
-        batch, room = [], _MAX_CALL_BYTES
-        for view in views[first : first + _MAX_BUFFERS]:
-            batch.append(view[:room])
-            if (room := room - len(view)) <= 0:
-                break
+        fcntl.fcntl(file, _F_NOCACHE, 1)
+    while views:
+        batch = views[:_MAX_BUFFERS]
+        if (wanted := sum(map(len, batch))) > _MAX_CALL_BYTES:
+            batch = [views[0][:_MAX_CALL_BYTES]]
         if not (moved := call(file, batch)):
             raise EOFError
-        while moved and moved >= len(views[first]):
-            moved -= len(views[first])
-            first += 1
-        if moved:
-            views[first] = views[first][moved:]
+        views = views[_MAX_BUFFERS:] if moved == wanted else _after(views, moved)
+
+
+def _after(views: list[memoryview], count: int) -> list[memoryview]:
+    """Return what follows the first `count` bytes of the views."""
+    for number, view in enumerate(views):
+        if count < len(view):
+            return [view[count:], *views[number + 1 :]]
+        count -= len(view)
+    return []

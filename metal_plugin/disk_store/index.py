@@ -12,7 +12,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -135,10 +135,12 @@ class Index:
 @contextmanager
 def updating(root: Path, folder: int) -> Iterator[Index]:
     """Yield the index of a locked folder, rebuilt if it must be, and seal it afterwards."""
-    if not _is_current(root, folder):
-        _rebuild(root, folder)
+    sealed = _is_sealed(folder)
     os.utime(folder)  # This breaks the seal, so that any failure from here on leads to a rebuild.
-    with closing(_connect(root)) as database:
+    if not (database := _connect_if_current(root) if sealed else None):
+        _rebuild(root, folder)
+        database = _connect(root)
+    with closing(database):
         database.execute("BEGIN")
         yield Index(folder, database)
         database.execute("COMMIT")
@@ -166,18 +168,22 @@ def survey(root: Path, folder: int) -> list[Row]:
     return found
 
 
-def _is_current(root: Path, folder: int) -> bool:
-    status = folders.file_status(folder, FILE_NAME)
+def _is_sealed(folder: int) -> bool:
+    status, changed = folders.file_status(folder, FILE_NAME), os.fstat(folder).st_mtime_ns
     # A time with a fraction is no seal, but two changes within one tick of the clock.
-    if not status or status.st_mtime_ns != os.fstat(folder).st_mtime_ns or status.st_mtime % 2:
-        return False
-    try:
-        with closing(_connect(root)) as database:
+    return status is not None and status.st_mtime_ns == changed and changed % (2 * 10**9) == 0
+
+
+def _connect_if_current(root: Path) -> sqlite3.Connection | None:
+    """Open the index, unless it is of another version or from before the last boot."""
+    with ExitStack() as cleanup:
+        database = cleanup.enter_context(closing(_connect(root)))
+        if _version(database) == INDEX_VERSION:
             (boot,) = database.execute("SELECT boot FROM state").fetchone()
-            same_boot = abs(boot - psutil.boot_time()) < _CLOCK_DRIFT_SECONDS
-            return same_boot and _version(database) == INDEX_VERSION
-    except (sqlite3.Error, TypeError, ValueError):
-        return False
+            if abs(boot - psutil.boot_time()) < _CLOCK_DRIFT_SECONDS:
+                cleanup.pop_all()
+                return database
+    return None
 
 
 def _rebuild(root: Path, folder: int) -> None:

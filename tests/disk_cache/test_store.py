@@ -49,6 +49,13 @@ def test_an_entry_comes_back_however_it_is_split(tmp_path, monkeypatch, most):
     assert (store.counters.reads, store.counters.read_bytes) == (1, pages.nbytes)
 
 
+def test_a_mac_keeps_no_copy_in_its_file_cache(tmp_path, monkeypatch):
+    calls, store = [], open_store(tmp_path)
+    monkeypatch.setattr(entry, "_F_NOCACHE", 48)
+    monkeypatch.setattr(entry, "fcntl", SimpleNamespace(fcntl=lambda _, *call: calls.append(call)))
+    assert put(store, 1) and hit(store, 1) and calls == [(48, 1)] * 2
+
+
 def test_an_entry_is_written_once(tmp_path):
     store = open_store(tmp_path)
     assert put(store, 1) and put(store, 1) and put(open_store(tmp_path), 1)
