@@ -7,6 +7,8 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 # An error about a user's adapter starts with these words, by which the server knows it.
 BAD_ADAPTER = "Cannot load the adapter"
+# These are the codes of the HTTP 503 from an idle server that cannot wake.
+NO_ROOM, FILES_CHANGED = "insufficient_memory", "model_files_changed"
 NOT_FINITE = RequestError(
     "not_finite",
     "The model's output for this request is not finite. In float16 that is usually an overflow, "

@@ -1,7 +1,7 @@
 """Takes a language model from its checkpoint to a `Model` that is ready for steps."""
 
 import time
-from functools import cached_property
+from functools import cached_property, partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -22,7 +22,13 @@ from metal_plugin.models.comparison import DummyRun
 from metal_plugin.models.hf_config import checkpoint_config, saved_config
 from metal_plugin.models.interface import Model
 from metal_plugin.models.loading import build_module, check_config, read_weights
-from metal_plugin.models.probe import assume_paged, check_causal, probe_model, whole_model
+from metal_plugin.models.probe import (
+    assume_paged,
+    check_causal,
+    probe_model,
+    probe_once,
+    whole_model,
+)
 from metal_plugin.models.prompt_embeds import enable_prompt_embeds
 from metal_plugin.models.seam import DecoderModel, Tier
 from metal_plugin.models.sketch import sketch_module
@@ -55,7 +61,10 @@ class ModelLoader:
         return build_module(checkpoint, self.dtype, overrides, trusted, None, self.max_model_len)
 
     def load(self, checkpoint: Checkpoint, device: Device, shard: Shard) -> Model:
-        """Read this worker's shard of the weights, probe the model, and speed it up."""
+        """Read this worker's shard of the weights, probe the model, and speed it up.
+
+        When a lone worker wakes, the checkpoint's findings take the place of every trace and check.
+        """
         started = time.perf_counter()
         module = self.build(checkpoint)
         shard.drop_other_weights(module)
@@ -65,18 +74,24 @@ class ModelLoader:
 
         # Wait for slower ranks on the host, since macOS ends a long wait on the GPU.
         shard.ranks.barrier()
-        name = saved_config(self.model_config)["model_type"]
-        tier = self.vllm_config.additional_config.get(TIER, AUTO_TIER)
-        model = probe_model(module, name, self.dtype, shard.make_model, shard.ranks.largest, tier)
-        check_causal(model, name, tier)
-        shard.finish_probe()
-        self.check_output(model)
+        probe = partial(self._probe, shard)
+        is_whole = shard.ranks.size == 1
+        model = probe_once(module, checkpoint.findings, probe) if is_whole else probe(module)
         if self.model_config.enable_prompt_embeds:
             enable_prompt_embeds(model)
         has_shaders = selected_backend() is not Backend.PORTABLE
         speed_up_if_exact(model, has_shaders, self.vllm_config.speculative_config is not None)
         shard.connect()
         model.layers = with_cache_dtype(model.layers, self.vllm_config.cache_config.cache_dtype)
+        return model
+
+    def _probe(self, shard: Shard, module: nn.Module) -> DecoderModel:
+        name = saved_config(self.model_config)["model_type"]
+        tier = self.vllm_config.additional_config.get(TIER, AUTO_TIER)
+        model = probe_model(module, name, self.dtype, shard.make_model, shard.ranks.largest, tier)
+        check_causal(model, name, tier)
+        shard.finish_probe()
+        self.check_output(model)
         return model
 
     def check_output(self, model: DecoderModel) -> None:

@@ -68,7 +68,10 @@ class MemoryClaim:
         self._engine, self._num_workers = engine, num_workers
         self._folder = Path(envs.VLLM_CACHE_ROOT, "metal_plans")
         self._file = self._folder / f"{uuid4().hex}.json"
-        # The free memory that is about to be read will be without these.
+        self.count_allocated()
+
+    def count_allocated(self) -> None:
+        """Note the claims that the free memory, which is about to be read, will be without."""
         self._counted = {name for name, claim in self._others().items() if claim.is_allocated}
 
     def beside_others(self, device: Device) -> Device:

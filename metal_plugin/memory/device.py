@@ -77,7 +77,7 @@ def set_limits(wired: int, total: int, buffer_cache: int) -> int:
 
     `wired` is how many bytes to keep from being paged out, `total` is the most that should be
     active, and `buffer_cache` is how many bytes of freed buffers MLX may keep for reuse. Call this
-    only once, because changing the wired limit under load has caused kernel panics on Macs.
+    only between steps, because changing the wired limit under load has caused kernel panics.
     """
     mx.set_cache_limit(buffer_cache)
     if mx.default_device() == mx.gpu:
@@ -92,6 +92,12 @@ def set_limits(wired: int, total: int, buffer_cache: int) -> int:
         logger.warning("Could not wire memory, so large models may run slowly: %s", error)
         return 0
     return wired
+
+
+def unwire() -> None:
+    """Take back the wired limit that `set_limits` has set, once the device is idle."""
+    mx.synchronize()
+    mx.set_wired_limit(0)
 
 
 def gib(size: float) -> str:

@@ -14,16 +14,21 @@ _LOW, _RECOVERED = 0.05, 0.10
 _SECONDS = 10
 
 
+def is_short(was_short: bool = False) -> bool:
+    """Return whether the system is short of memory."""
+    system = psutil.virtual_memory()
+    is_low = system.available < system.total * (_RECOVERED if was_short else _LOW)
+    return is_low or macos_pressure_level() >= 2
+
+
 def check_pressure(warned: bool, pool: int) -> bool:
     """Return whether memory is short, and log a warning unless the user was `warned` already."""
-    system = psutil.virtual_memory()
-    short = system.available < system.total * (_RECOVERED if warned else _LOW)
-    short = short or macos_pressure_level() >= 2
+    short = is_short(warned)
     if short and not warned:
         logger.warning(
             "The system is short of memory, with %s available, and may swap. Close other apps, "
             "or restart with a smaller pool, such as --kv-cache-memory-bytes %d.",
-            gib(system.available),
+            gib(psutil.virtual_memory().available),
             pool // 2,
         )
     return short

@@ -5,7 +5,7 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,6 +18,7 @@ from metal_plugin.arrays import load_safetensors
 from metal_plugin.hooks import Weights
 from metal_plugin.models import weight_files
 from metal_plugin.models.configs import Config
+from metal_plugin.models.findings import Findings
 
 # Gives the function that builds a config's model, and the class of that function's argument.
 GetModelClasses = Callable[..., tuple[Callable[..., nn.Module], type]]
@@ -29,6 +30,9 @@ class Checkpoint(ABC):
     def __init__(self, folder: Path) -> None:
         self.folder = folder  # It holds `config.json`.
         self._stamps: dict[str, set[tuple[str, Path, int, int]]] = {}
+        self._listers: dict[str, Callable[[], Sequence[Path]]] = {}
+        self.findings = Findings()  # They stay true, since files that change are refused.
+        self.companions: set[Checkpoint] = set()  # These load with it, as a drafter's does.
 
     def read_config(self) -> Config:
         """Return the config as it was saved when it was first read, without --hf-overrides."""
@@ -38,8 +42,18 @@ class Checkpoint(ABC):
     def _config(self) -> Config:
         return load_config(self.folder)
 
-    def _check_unchanged(self, part: str, files: Sequence[Path]) -> None:
-        """Remember the files of a part of the model, and refuse others when waking reads it."""
+    def check_still_same(self) -> None:
+        """Raise what loading it and its companions again would, if one of their files changed."""
+        for part, list_files in self._listers.items():
+            self._unchanged_files(part, list_files)
+        for companion in self.companions:
+            companion.check_still_same()
+
+    def _unchanged_files(
+        self, part: str, list_files: Callable[[], Sequence[Path]]
+    ) -> Sequence[Path]:
+        """Return the files of a part of the model, and refuse any but those first seen."""
+        files, self._listers[part] = list_files(), list_files
         now = {(f.name, f.resolve(), f.stat().st_size, f.stat().st_mtime_ns) for f in files}
         if changed := now ^ self._stamps.setdefault(part, now):
             raise ValueError(
@@ -47,6 +61,7 @@ class Checkpoint(ABC):
                 "would be served under the old model's name. Restart to serve the new weights, or "
                 "move the old file back."
             )
+        return files
 
     @abstractmethod
     def check(self) -> None:
@@ -77,21 +92,18 @@ class SafetensorsCheckpoint(Checkpoint):
     """A folder as transformers or MLX saves it."""
 
     def check(self) -> None:
-        # A sentence-transformers model keeps its heads in numbered folders.
-        heads = [f for f in self.folder.glob("[0-9]_*/[!.]*") if f.is_file()]
-        self._check_unchanged("model", [*weight_files.check_complete(self.folder), *heads])
+        self._unchanged_files("model", partial(_complete_files, self.folder))
 
     def weights(self, part: re.Pattern[str] | None = None) -> Weights:
-        files = weight_files.model_files(self.folder)
+        files: Sequence[Path] = weight_files.model_files(self.folder)
+        sidecar_files = partial(weight_files.sidecar_files, self.folder)
         if part and not files:  # The folder holds that part alone, in files that are named for it.
-            files = weight_files.sidecar_files(self.folder, re.compile(""))
-            self._check_unchanged("model", files)
+            files = self._unchanged_files("model", partial(sidecar_files, re.compile("")))
         else:
             self.check()
         weights = _load(files)
         if part and not any(map(part.search, weights)):
-            sidecars = weight_files.sidecar_files(self.folder, part)
-            self._check_unchanged(part.pattern, sidecars)
+            sidecars = self._unchanged_files(part.pattern, partial(sidecar_files, part))
             weights |= {name: w for name, w in _load(sidecars).items() if part.search(name)}
         return weights
 
@@ -131,6 +143,12 @@ class SafetensorsCheckpoint(Checkpoint):
             digest.update(" ".join(header).encode())
             digest.update(weight_files.sample(file, list(header.values())))
         return digest.hexdigest()[:12]
+
+
+def _complete_files(folder: Path) -> list[Path]:
+    # A sentence-transformers model keeps its heads in numbered folders.
+    heads = [file for file in folder.glob("[0-9]_*/[!.]*") if file.is_file()]
+    return [*weight_files.check_complete(folder), *heads]
 
 
 def _load(files: Sequence[Path]) -> Weights:

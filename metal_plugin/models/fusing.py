@@ -16,14 +16,16 @@ import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
 from metal_plugin.interception import ModuleCall, Order, intercept, watching
+from metal_plugin.models.findings import Findings, module_paths
 
 _LINEAR = (nn.Linear, nn.QuantizedLinear)
 _ALIGNMENT = 16  # Each part starts at a multiple of this, so that kernels can load vectors from it.
 
 
-def fuse_projections(module: nn.Module) -> list["FusedLinear"]:
-    groups = []
-    for members in _fusable_groups(module):
+def fuse_projections(module: nn.Module, findings: Findings) -> list["FusedLinear"]:
+    groups, modules = [], dict(module.named_modules())
+    for paths in findings.once("fusable groups", partial(_fusable_groups, module)):
+        members = [modules[path] for path in paths]
         groups.append(fused := FusedLinear(members))
         mx.clear_cache()  # MLX's buffer cache has no limit yet, and would keep the old weights.
         for index, member in enumerate(members):
@@ -72,8 +74,8 @@ class FusedLinear:
         return part
 
 
-def _fusable_groups(module: nn.Module) -> list[list[nn.Module]]:
-    """Find the projections of one format that a decode calls once each, in a row, on one array."""
+def _fusable_groups(module: nn.Module) -> list[list[str]]:
+    """Return the paths of like projections that a decode calls once, in a row, on one array."""
     calls: list[tuple[Hashable, nn.Module]] = []
     latest_input, num_inputs = None, 0
 
@@ -93,10 +95,10 @@ def _fusable_groups(module: nn.Module) -> list[list[nn.Module]]:
     ):
         module(mx.array([[1]]), cache=make_prompt_cache(module))
     counts = Counter(id(layer) for _, layer in calls)
-    groups = defaultdict(list)
+    groups, paths = defaultdict(list), module_paths(module)
     for key, layer in calls:
         if counts[id(layer)] == 1:
-            groups[key].append(layer)
+            groups[key].append(paths[id(layer)])
     return [members for members in groups.values() if len(members) > 1]
 
 

@@ -17,9 +17,10 @@ from metal_plugin.kernels.attention import shaders_support
 from metal_plugin.layers.attention import PagedCache
 from metal_plugin.log import logger
 from metal_plugin.models.comparison import DummyRun, Reference, dummy_token_ids
+from metal_plugin.models.findings import Findings
 from metal_plugin.models.seam import DecoderModel, Tier
 from metal_plugin.models.sources import VlmText
-from metal_plugin.models.tracing import UnsupportedModel, trace_model
+from metal_plugin.models.tracing import SavedTrace, UnsupportedModel, trace_model
 from metal_plugin.options import AUTO_TIER, TIER
 
 # The lengths of each prompt's chunks. The three steps are ragged prefills, a decode beside a
@@ -33,6 +34,23 @@ _STEPWISE_FACTOR = 5
 def whole_model(module: nn.Module) -> DecoderModel:
     """Trace all of a module's layers, and put the seam into it."""
     return DecoderModel(module, trace_model(module))
+
+
+def probe_once(
+    module: nn.Module, findings: Findings, probe: Callable[[nn.Module], DecoderModel]
+) -> DecoderModel:
+    """Return what `probe` makes of a whole model, which runs only if `findings` do not say."""
+    if "probe" in findings:
+        saved, tier, layers = findings["probe"]
+        # A compiled function would compute a lazy constant, such as a RoPE's, in each of its calls.
+        mx.eval(module)
+        model = DecoderModel(module, saved.restore(module))
+        model.tier, model.layers = tier, list(layers)
+    else:
+        model = probe(module)
+        findings["probe"] = SavedTrace(model.trace, module), model.tier, list(model.layers)
+    model.findings = findings
+    return model
 
 
 def probe_model(

@@ -19,8 +19,12 @@ def enable_prompt_embeds(model: DecoderModel) -> None:
     As in vLLM, the embeddings are the first layer's input, after any scaling. That does not work
     for a model that also reads its token ids elsewhere, or adds positions to its embeddings.
     """
+    intercept(model.module.layers[0], _replace_embeddings, Order.SEAM)
+    model.findings.once("prompt embeddings", lambda: _check(model))
+
+
+def _check(model: DecoderModel) -> None:
     first_layer = model.module.layers[0]
-    intercept(first_layer, _replace_embeddings, Order.SEAM)
     inputs: list[mx.array] = []
 
     def record(layer: ModuleCall, x: mx.array, *args: object, **kwargs: object) -> object:

@@ -23,6 +23,7 @@ from metal_plugin.layers.attention import PagedCache, patch_attention
 from metal_plugin.layers.gathered import GatheredCache
 from metal_plugin.layers.recurrent import Part, StateCache, call_by_sequence, patch_delta_rule
 from metal_plugin.layers.submission import Submitter
+from metal_plugin.models.findings import Findings
 from metal_plugin.models.fused_layers import FusedMoe
 from metal_plugin.models.interface import Model, StepKernels
 from metal_plugin.models.plugins import plugin_hooks
@@ -44,6 +45,7 @@ class DecoderModel(Model):
         self.layers = trace.layers
         self.tier = Tier.PAGED
         self.fused_moes: list[FusedMoe] = []  # The speed-ups fill this in.
+        self.findings = Findings()  # The probe puts in those of any earlier load.
         patch_attention()
         patch_delta_rule()
         for inner in module.modules():

@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from functools import lru_cache, partial
 from typing import Any
 
@@ -37,6 +38,14 @@ _MAX_COMPILED_ROWS = 64
 _FEED_FORWARD = ("mlp", "feed_forward", "block_sparse_moe", "ffn")  # mlx-lm's names for that block
 
 
+class _Exact(Enum):
+    """Which of the speed-ups have left a model's logits as they were."""
+
+    NONE = auto()
+    JOINED_AND_COMPILED = auto()
+    ALL = auto()
+
+
 def speed_up_if_exact(
     model: DecoderModel, has_shaders: bool = False, has_drafts: bool = False
 ) -> None:
@@ -45,6 +54,15 @@ def speed_up_if_exact(
     With `has_shaders`, also prepare the layers that have fused kernels, for the tuner to choose.
     With `has_drafts`, prepare the gated delta layers on any backend, since they fold drafts.
     """
+    if "speed-ups" not in model.findings:
+        model.findings["speed-ups"] = _try_speed_ups(model, has_shaders, has_drafts)
+    elif (exact := model.findings["speed-ups"]) is not _Exact.NONE:
+        joined = speed_up(model)
+        if exact is _Exact.ALL:
+            _prepare_layers(model, joined, has_shaders, has_drafts)
+
+
+def _try_speed_ups(model: DecoderModel, has_shaders: bool, has_drafts: bool) -> _Exact:
     token_ids = dummy_token_ids(model.module)[:3]
 
     def decodes() -> mx.array:
@@ -59,28 +77,36 @@ def speed_up_if_exact(
     except Exception as error:  # An unmodified model can trip on being compiled in any way.
         logger.warning("Serving this model without fused and compiled layers: %s", error)
         undo(model.module.modules(), Order.SPEEDUP)
-        return
+        return _Exact.NONE
 
-    layers, tunings = model.layers, []
+    layers = model.layers
     try:
-        if expand_latents(model):
-            tunings.append(Tuning(min_expanded_len=2))
-        if has_shaders and fuse_layers(model, joined):
-            tunings += [ALL_FUSED, replace(ALL_FUSED, fused_expert_rows=frozenset())]
-        elif has_drafts and not has_shaders and _fuse_delta_layers(model, joined):
-            tunings.append(ALL_FUSED)
-        if tunings:
+        if tunings := _prepare_layers(model, joined, has_shaders, has_drafts):
             _check_tunings(model, tunings)
     except Exception as error:
         logger.warning("Serving this model's layers with only their own code: %s", error)
         for order in (Order.FUSION, Order.FUSED_STATE):
             undo(model.module.modules(), order)
         model.layers, model.fused_moes = layers, []
+        return _Exact.JOINED_AND_COMPILED
+    return _Exact.ALL
+
+
+def _prepare_layers(
+    model: DecoderModel, joined: Sequence[FusedLinear], has_shaders: bool, has_drafts: bool
+) -> list[Tuning]:
+    """Install the plugin's own forms of layers. Return the tunings under which those run."""
+    tunings = [Tuning(min_expanded_len=2)] if expand_latents(model) else []
+    if has_shaders and fuse_layers(model, joined):
+        tunings += [ALL_FUSED, replace(ALL_FUSED, fused_expert_rows=frozenset())]
+    elif has_drafts and not has_shaders and _fuse_delta_layers(model, joined):
+        tunings.append(ALL_FUSED)
+    return tunings
 
 
 def speed_up(model: DecoderModel) -> list[FusedLinear]:
     """Join projections and compile blocks, without checking them. Return the joined projections."""
-    joined = fuse_projections(model.module)
+    joined = fuse_projections(model.module, model.findings)
     if model.tier is not Tier.PAGED:
         return joined
     replace_function(mx, "gather_qmm", _gather_qmm)

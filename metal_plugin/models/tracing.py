@@ -4,7 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from metal_plugin.cache.layers import AttentionLayer, Layer, StateLayer
 from metal_plugin.interception import ModuleCall, function_replaced, watching
 from metal_plugin.kernels.interface import DeltaRule, PageFormat, StateFormat
 from metal_plugin.layers.recurrent import DELTA_RULES
+from metal_plugin.models.findings import module_paths
 
 # A cache of mlx-lm's or of mlx-vlm's. Their classes share names and members, but no base class.
 MlxCache = Any
@@ -50,6 +51,30 @@ class Trace:
     def caches(self, stand_ins: Sequence[object]) -> list[object]:
         """Return the list of caches to pass to the model, given a stand-in for each layer."""
         return [_filled(node, stand_ins) for node in self.tree]
+
+
+class SavedTrace:
+    """A whole model's trace, with paths in place of its modules, so that it holds no weights."""
+
+    def __init__(self, trace: Trace, model: nn.Module) -> None:
+        paths = module_paths(model)
+        self._rest = replace(trace, backbone=nn.Module(), recurrent=[], users=[])
+        self._backbone = paths[id(trace.backbone)]
+        self._recurrent = [paths[id(module)] for module in trace.recurrent]
+        self._uncompiled = [
+            (path, name, paths[id(value.method.__self__)], value.method.__name__)
+            for path, module in model.named_modules()
+            for name, value in vars(module).items()
+            if isinstance(value, _Uncompiled)
+        ]
+
+    def restore(self, model: nn.Module) -> Trace:
+        """Return the trace of the same model built anew, and leave it as tracing would have."""
+        modules = dict(model.named_modules())
+        for path, name, owner, method in self._uncompiled:
+            setattr(modules[path], name, _Uncompiled(getattr(modules[owner], method)))
+        recurrent = [modules[path] for path in self._recurrent]
+        return replace(self._rest, backbone=modules[self._backbone], recurrent=recurrent)
 
 
 def _filled(node: CacheNode, stand_ins: Sequence[object]) -> object:
@@ -164,14 +189,21 @@ def _compile(
     """
     if not isinstance(getattr(function, "__self__", None), nn.Module):
         return mlx_compile(function, *args, **kwargs)
-    reference = weakref.WeakMethod(function)  # The module will hold the function that we return.
+    return _Uncompiled(function)
 
-    def uncompiled(*args: object, **kwargs: object) -> object:
-        method = reference()
-        assert method is not None
-        return method(*args, **kwargs)
 
-    return uncompiled
+class _Uncompiled:
+    """Calls a module's method. The module holds this object, so the reference is weak."""
+
+    def __init__(self, method: ModuleCall) -> None:
+        self._reference = weakref.WeakMethod(method)
+
+    @property
+    def method(self) -> Any:
+        return self._reference()
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self.method(*args, **kwargs)
 
 
 def _run(

@@ -18,10 +18,12 @@ import shim_torch
 from metal_plugin.backend import Backend, selected_backend
 from metal_plugin.cache import specs
 from metal_plugin.cache.defaults import fit_block_size
+from metal_plugin.errors import FILES_CHANGED, NO_ROOM
 from metal_plugin.features import enabled_features
 from metal_plugin.features.interface import LoRAManager
 from metal_plugin.kernels.tuning import UNTUNED, Tuning
-from metal_plugin.log import logger
+from metal_plugin.log import logger, one_line
+from metal_plugin.memory.device import Device, gib, unwire
 from metal_plugin.memory.pressure import watch_pressure
 from metal_plugin.models.checkpoint import fetch_checkpoint
 from metal_plugin.parallel.agreement import check_agreement
@@ -35,6 +37,7 @@ from metal_plugin.tuning.tuner import USABLE_SECONDS, model_contests, tune
 from metal_plugin.worker.backends import check_pool, checked_backend
 from metal_plugin.worker.executor import PlannedSettings, planned_settings
 from metal_plugin.worker.failures import let_requests_fail
+from metal_plugin.worker.idle import shortfall
 from metal_plugin.worker.model_runner import MetalModelRunner
 from metal_plugin.worker.pipeline_runner import PipelineModelRunner
 from metal_plugin.worker.planning import apply_plan, memory_claim, plan_without_cache, start_plan
@@ -51,6 +54,8 @@ class MetalWorker(WorkerBase):
         self._tuning_seconds = 0.0
         self.features = enabled_features(self.vllm_config)
         self._failure: Exception | None = None
+        # Idle release has freed the memory; a request has since claimed it; the wiring is off.
+        self._is_released = self._is_reserved = self._is_unwired = False
         self._stopped = threading.Event()
         shim_torch.guard_device_calls()
         self.device = shim_torch.default_device()
@@ -65,7 +70,7 @@ class MetalWorker(WorkerBase):
         self.shard = choose_shard(self.ranks, self._device_facts, self.vllm_config)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        checkpoint = fetch_checkpoint(self.vllm_config, self.model_config)
+        self._checkpoint = checkpoint = fetch_checkpoint(self.vllm_config, self.model_config)
         for feature in self.features:
             feature.fetch()
         for group in (self.ranks, self._replicas):
@@ -132,10 +137,8 @@ class MetalWorker(WorkerBase):
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        device = self._claim.beside_others(self._device_facts)
-        self._wired = start_plan(
-            self.plan, self.backend, device, self.vllm_config, self._foreign_bytes
-        )
+        self._device_at_start = self._claim.beside_others(self._device_facts)
+        self._start_plan(self._device_at_start)
         watch_pressure(self.plan.pool, self._stopped)
         let_requests_fail(self.scheduler_config)  # A lone worker shares the scheduler's config.
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks  # As vLLM's workers do.
@@ -147,6 +150,11 @@ class MetalWorker(WorkerBase):
         loaded = self.residency.require_loaded()
         assert loaded.pool is not None
         check_pool(loaded.pool, loaded.layers)
+
+    def _start_plan(self, device: Device) -> None:
+        self._wired = start_plan(
+            self.plan, self.backend, device, self.vllm_config, self._foreign_bytes
+        )
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """Find what steps cost, for speculation. The start-up check has compiled the shaders."""
@@ -178,12 +186,15 @@ class MetalWorker(WorkerBase):
             raise self._failure
         was_asleep = bool(self.residency.sleeping_tags)
         try:
+            if self._is_reserved:  # The request's step has overtaken the call of `restore_memory`.
+                self.restore_memory()
+                was_asleep = False
             output = self.model_runner.execute_model(scheduler_output)
         except Exception as error:
             self._fail(error)
             raise
         if was_asleep and not self.residency.sleeping_tags:
-            self._claim.publish(self.plan.total, is_allocated=True)
+            self._finish_waking()
         return output
 
     def sample_tokens(
@@ -200,6 +211,8 @@ class MetalWorker(WorkerBase):
 
     def probe_forward(self) -> str | None:
         """Answer /health_generate: return None if the model runs, and otherwise the reason."""
+        if self._is_released:  # It ran until then, and a check of its health must not wake it.
+            return None
         if self.residency.sleeping_tags:
             return "the engine is asleep"
         try:
@@ -220,13 +233,22 @@ class MetalWorker(WorkerBase):
         """Drop the weights at both levels, since unified memory has nowhere to offload them to."""
         self.model_runner.discard(SLEEP_TAGS)
         self._claim.withdraw()
+        self._is_released = self._is_reserved = False  # No request ends vLLM's own sleep.
 
     def discard(self, tags: Sequence[str]) -> None:
         self.model_runner.discard(tags)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         self.residency.wake_up(tags or SLEEP_TAGS)
+        if self.residency.loaded:
+            self._finish_waking()
+
+    def _finish_waking(self) -> None:
         self._claim.publish(self.plan.total, is_allocated=True)
+        if self._is_unwired:
+            mx.synchronize()
+            self._start_plan(self._claim.beside_others(self._device_facts))
+        self._is_released = self._is_reserved = self._is_unwired = False
 
     def reload_weights(self) -> None:
         """Do nothing. vLLM's recipe for level 2 calls this after `wake_up`, which has read them."""
@@ -236,6 +258,49 @@ class MetalWorker(WorkerBase):
 
     def checkpoint_restore(self) -> None:
         """Do nothing for POST /checkpoint/restore. vLLM itself wakes the KV cache."""
+
+    # Idle release, for which platform/serving/idle_release.py makes the calls
+
+    def release_memory(self) -> None:
+        """Free the pool, the weights and the wiring. The scheduler has emptied its caches."""
+        self.sleep()
+        if self._wired:
+            unwire()
+        self._wired, self._is_released, self._is_unwired = 0, True, True
+        logger.info("Idle: released %s until the next request", gib(self.plan.total))
+
+    def is_released(self) -> bool:
+        return self._is_released
+
+    def reserve_memory(self) -> tuple[str, str] | None:
+        """Claim the plan's memory again, or return a code and a message for why it cannot."""
+        if not self._is_released or self._is_reserved:
+            return None
+        try:
+            self._checkpoint.check_still_same()
+        except (ValueError, OSError) as error:
+            return _obstacle(FILES_CHANGED, one_line(error))
+        with self._claim.planning():
+            self._claim.count_allocated()
+            self._device_facts = worker_device(self.vllm_config)
+            device = self._claim.beside_others(self._device_facts)
+            if reason := shortfall(self.plan, self._device_at_start, device, self.cache_config):
+                return _obstacle(NO_ROOM, f"Its plan no longer fits: {reason}")
+            self._claim.publish(self.plan.total, is_allocated=False)
+        self._is_reserved = True
+        return None
+
+    def restore_memory(self) -> None:
+        """Load what `reserve_memory` has made room for, unless a step or a sleep came first."""
+        if not self._is_reserved:
+            return
+        started = time.perf_counter()
+        try:
+            self.wake_up()
+        except Exception:
+            self.release_memory()
+            raise
+        logger.info("Woke in %.2f s", time.perf_counter() - started)
 
     # Calls that may come at any time, awake or asleep
 
@@ -302,3 +367,9 @@ class MetalWorker(WorkerBase):
         self.model_runner.shutdown()
         for feature in self.features:
             feature.shutdown()
+
+
+def _obstacle(code: str, reason: str) -> tuple[str, str]:
+    message = f"The server released its memory while idle, and cannot wake. {reason}"
+    logger.warning(message)
+    return code, message

@@ -182,7 +182,7 @@ def test_rewinding_is_told_from_rounding(monkeypatch, errors):
 @pytest.mark.usefixtures("compiled")
 @pytest.mark.parametrize(("factor", "is_kept"), [(1 + 2**-7, True), (1.5, False)])
 def test_the_speed_ups_may_change_the_last_bit_and_no_more(monkeypatch, errors, factor, is_kept):
-    def fuse(module):
+    def fuse(module, findings):
         for layer in module.layers:
             intercept(layer.self_attn.v_proj, lambda call, x: factor * call(x), Order.SPEEDUP)
 

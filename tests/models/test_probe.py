@@ -14,6 +14,7 @@ from metal_plugin.arrays import weight_bytes
 from metal_plugin.interception import Order, intercept
 from metal_plugin.models import probe
 from metal_plugin.models.checkpoint import open_checkpoint
+from metal_plugin.models.findings import Findings
 from metal_plugin.models.fusing import fuse_projections
 from metal_plugin.models.loading import build_module
 from metal_plugin.models.tracing import UnsupportedModel, trace_model
@@ -89,7 +90,7 @@ def test_fused_projections_hold_their_weights_once(checkpoint, quantized):
     expected = module(mx.array([[5]]))
     mx.eval(expected)
     before = mx.get_active_memory()
-    fuse_projections(module)
+    fuse_projections(module, Findings())
     assert mx.get_active_memory() - before < weight_bytes(module) / 10
     attention = module.layers[0].self_attn
     queries, keys = (np.asarray(p.weight) for p in (attention.q_proj, attention.k_proj))

@@ -50,7 +50,9 @@ def intercept_projections(model: DecoderModel) -> dict[str, TargetModule]:
             intercept(module, partial(_experts, path), Order.FEATURE)
             expert_axes[path] = (module.num_experts,)
 
-    in_decode, in_prefill = _layer_sizes(model, _DECODE), _layer_sizes(model, _PREFILL)
+    in_decode, in_prefill = model.findings.once(
+        "adaptable layers", lambda: (_layer_sizes(model, _DECODE), _layer_sizes(model, _PREFILL))
+    )
     return {
         path: TargetModule(*sizes, expert_axes.get(path, ()))
         for path, sizes in in_decode.items()

@@ -55,10 +55,8 @@ def configure_parser(parser: ArgumentParser) -> None:
         # vLLM also parses an empty command line with a second parser, only to learn the
         # defaults. No model is inspected for that.
         if not unknown and (is_serve or args != []):
-            if "launch" not in parser.prog.split():  # That command starts no engine.
-                parsed.additional_config = {AUTO_DRAFT: True} | parsed.additional_config
             try:
-                _finish_arguments(parsed)
+                _finish_arguments(parsed, is_serve or _is_api_server_module(parser))
             except (ValueError, OSError) as error:
                 logger.debug("The arguments were refused", exc_info=True)
                 sys.exit(f"error: {one_line(error)}")
@@ -67,6 +65,11 @@ def configure_parser(parser: ArgumentParser) -> None:
         return parsed, unknown
 
     parser.parse_known_args = parse_known_args  # type: ignore[assignment]
+
+
+def _is_api_server_module(parser: ArgumentParser) -> bool:
+    """Return whether this is the parser of `python -m` on vLLM's API server."""
+    return "RESTful API server" in (parser.description or "")
 
 
 def _leave_sharing_to_plan(args: Namespace, is_served: bool) -> None:
@@ -79,10 +82,14 @@ def _leave_sharing_to_plan(args: Namespace, is_served: bool) -> None:
         args.additional_config = args.additional_config | {SHARE: True}
 
 
-def _finish_arguments(args: Namespace) -> None:
-    """Fill in the defaults that depend on the model or on other flags, and log the choices."""
+def _finish_arguments(args: Namespace, is_http_server: bool) -> None:
+    """Fill in the defaults that depend on the model or on other flags, and log the choices.
+
+    `is_http_server` is False for a command that has no engine, or runs none of our middleware.
+    """
     from metal_plugin.platform.model_argument import locate_models
     from metal_plugin.platform.serving.chat import load_chat
+    from metal_plugin.platform.serving.idle import watch_idleness
     from metal_plugin.platform.serving.parsers import choose_parsers
     from metal_plugin.platform.serving.reminders import keep_reminders_in_place
 
@@ -98,6 +105,9 @@ def _finish_arguments(args: Namespace) -> None:
     if args.data_parallel_size > 1 and args.api_server_count is None and not args.headless:
         # vLLM would start an API server for each replica, each taking memory from the models.
         args.api_server_count = 1
+    if is_http_server:
+        args.additional_config = {AUTO_DRAFT: True} | args.additional_config
+        watch_idleness(args)
     logger.info(
         "Cached tokens in `usage`: %s (--no-enable-prompt-tokens-details turns them off). "
         "Keep-alives on idle streams: %s (--sse-keep-alive-interval).",
