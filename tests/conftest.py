@@ -21,6 +21,7 @@ _UNCOMPILED = (
     *("test_comparison", "test_model_tier"),
     *("test_settings", "test_transformers_census", "test_warm_turns", "test_tuner"),
     *("test_fused_layers", "test_prefill", "test_mutations", "test_sharing"),
+    *("test_restoring", "test_wrong_hits", "test_saving"),
 )
 # A test whose id matches one of these gets the `slow` marker. Each either takes long, or is a
 # second variant of a test that always runs.

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
@@ -10,6 +10,7 @@ from metal_plugin.backend import Backend
 from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.cache.specs import layer_name
 from metal_plugin.input_batch import InputBatch
+from metal_plugin.kernels.host import HostPage
 from metal_plugin.kernels.interface import Pages, States
 from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.storage import make_storage
@@ -45,6 +46,8 @@ class KVPool:
         self.storage = make_storage(backend, num_blocks, tuning)
         self.block_sizes = block_sizes
         self.groups = [place.group for place in places]
+        layouts = zip(layers, self.groups, strict=True)
+        self._state_groups = {g for layer, g in layouts if not isinstance(layer, AttentionLayer)}
         self.stores: list[Pages | States] = [
             self.storage.pages(slab, page_bytes, layer.layout, block_sizes[group])
             if isinstance(layer, AttentionLayer)
@@ -87,6 +90,28 @@ class KVPool:
         view = copy.copy(self)
         view.groups, view.stores = self.groups[-count:], self.stores[-count:]
         return view
+
+    def host_blocks(
+        self, places: Sequence[tuple[int, int]], for_writing: bool = False
+    ) -> list[list[HostPage]]:
+        """Return views of the pages of each (group, block id), as `Pages.host_pages` does."""
+        blocks: list[list[HostPage]] = [[] for _ in places]
+        for group in {group for group, _ in places}:
+            indices = [index for index, place in enumerate(places) if place[0] == group]
+            block_ids = [places[index][1] for index in indices]
+            for store in self._stores_of(group):
+                pages = store.host_pages(block_ids, for_writing)
+                for index, page in zip(indices, pages, strict=True):
+                    blocks[index].append(page)
+        return blocks
+
+    def has_finite_keys(self, group: int, block: Sequence[HostPage]) -> bool:
+        """Return whether any keys and values in a full block from `host_blocks` are finite."""
+        pages = zip(cast(list[Pages], self._stores_of(group)), block, strict=True)
+        return group in self._state_groups or all(store.is_finite(page) for store, page in pages)
+
+    def _stores_of(self, group: int) -> list[Pages | States]:
+        return [store for store, g in zip(self.stores, self.groups, strict=True) if g == group]
 
     def build_attn_metadata(self, batch: InputBatch) -> list[AttentionMetadata]:
         """Return each layer's attention metadata for a step. A group's layers share one object."""

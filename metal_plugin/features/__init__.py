@@ -20,6 +20,7 @@ FEATURES = (
     "metal_plugin.features.spec_decode.feature.SpecDecodeFeature",
     "metal_plugin.features.multimodal.feature.MultiModalFeature",
     "metal_plugin.features.lora.feature.LoRAFeature",
+    "metal_plugin.features.disk_cache.feature.DiskCacheFeature",
 )
 
 

@@ -1,7 +1,8 @@
 """A feature's life cycle. Each class lists its hooks in the order in which they are called."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -203,3 +204,35 @@ class LoRAManager(ABC):
 
     @abstractmethod
     def list_loras(self) -> set[int]: ...
+
+    @abstractmethod
+    def adapter_file(self, lora_request: LoRARequest) -> Path:
+        """Return the safetensors file from which a new request would get this adapter."""
+
+
+class KVTransfer(ABC):
+    """A feature that moves blocks in and out of the pool. vLLM hands it to the KV connector."""
+
+    @abstractmethod
+    def attach_pool(
+        self, pool: KVPool, layers: list[Layer], lora_manager: LoRAManager | None
+    ) -> None:
+        """Take a new pool, at start-up and on waking."""
+
+    @abstractmethod
+    def begin_step(self, new_block_ids: set[int], copies: Iterable[tuple[int, int]]) -> None:
+        """Stop reading the blocks that a step has been given, or that it will copy into.
+
+        This runs in every step, even an empty one. All earlier steps have been submitted.
+        """
+
+    @abstractmethod
+    def transfer(self, num_scheduled_tokens: Mapping[str, int]) -> None:
+        """Move blocks, after the step's copies and before its forward pass."""
+
+    @abstractmethod
+    def detach_pool(self, is_intact: bool) -> None:
+        """Let go of the pool, which is about to be freed.
+
+        If it `is_intact`, every step that the scheduler has sent has run and been settled.
+        """

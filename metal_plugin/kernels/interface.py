@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import mlx.core as mx
 
+from metal_plugin.kernels.host import HostPage
 from metal_plugin.kernels.metadata import AttentionMetadata, DeltaSpans, StateIndices
 from metal_plugin.kernels.tuning import Tuning
 
@@ -156,6 +157,15 @@ class Pages(Protocol):
         have been written already. `sinks` is [num_heads].
         """
 
+    def host_pages(self, block_ids: Sequence[int], for_writing: bool) -> list[HostPage]:
+        """Return views of these blocks' pages. The device must have finished with them.
+
+        Unless the storage `is_in_place`, the views must be dropped before the next step.
+        """
+
+    def is_finite(self, page: HostPage) -> bool:
+        """Return whether all the keys and values of a full page are finite."""
+
 
 class States(Protocol):
     """The state cache of one recurrent layer.
@@ -194,6 +204,9 @@ class States(Protocol):
         all of `projected`, in order.
         """
 
+    def host_pages(self, block_ids: Sequence[int], for_writing: bool) -> list[HostPage]:
+        """Do as `Pages.host_pages` does. With `for_writing`, the old states may be gone."""
+
 
 class Storage(Protocol):
     """The owner of the memory behind the pages of all layers.
@@ -204,6 +217,7 @@ class Storage(Protocol):
 
     tuning: Tuning
     moe: "Moe"  # This backend's kernels for mixtures of experts, which cache nothing.
+    is_in_place: bool  # Whether a page keeps its address, so that a view of it stays valid.
 
     def pages(self, slab: int, page_bytes: int, layout: PageFormat, block_size: int) -> Pages:
         """Create the KV cache of one attention layer."""

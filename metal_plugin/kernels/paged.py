@@ -1,10 +1,12 @@
 """The KV cache of an attention layer on the shader backends."""
 
 import math
+from collections.abc import Sequence
 
 import mlx.core as mx
 
 from metal_plugin.kernels.attention import AttentionLaunch, attention_launches, can_fuse_write
+from metal_plugin.kernels.host import HostPage, all_finite
 from metal_plugin.kernels.interface import AttentionParams, NewKV, PageFormat
 from metal_plugin.kernels.metadata import AttentionMetadata, shader_ints
 from metal_plugin.kernels.prefill import attend_contiguous
@@ -28,6 +30,16 @@ class ShaderPages:
         self._launcher, self.slab, self.layout, self.tuning = launcher, slab, layout, tuning
         self._kv_size = layout.head_size + layout.head_size_v
         self._template = page_template(layout, block_size)
+        self._page_bytes = block_size * layout.token_bytes
+
+    def host_pages(self, block_ids: Sequence[int], for_writing: bool) -> list[HostPage]:
+        return [[self.slab.host[block_id, : self._page_bytes]] for block_id in block_ids]
+
+    def is_finite(self, page: HostPage) -> bool:
+        if not self.layout.bits:
+            return all_finite(page[0], self.layout.dtype)
+        rows = page[0].reshape(-1, self.layout.row_bytes)
+        return all_finite(rows[:, self._kv_size * self.layout.bits // 8 :], mx.float16)
 
     def write(
         self, keys: mx.array, values: mx.array, attn_metadata: AttentionMetadata, span: int | None

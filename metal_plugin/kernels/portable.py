@@ -15,6 +15,7 @@ import mlx.core as mx
 import numpy as np
 
 from metal_plugin.kernels.encoding import decode, encode
+from metal_plugin.kernels.host import HostPage, all_finite, host_bytes
 from metal_plugin.kernels.interface import AttentionParams, NewKV, PageFormat, StateFormat
 from metal_plugin.kernels.metadata import AttentionMetadata
 from metal_plugin.kernels.moe import Moe
@@ -94,6 +95,21 @@ class PortablePages:
             output = output.astype(values.dtype)
             outputs.append(output.swapaxes(0, 2) if call.is_prefill else output)
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
+
+    def host_pages(self, block_ids: Sequence[int], for_writing: bool) -> list[HostPage]:
+        size = self._block_size * self._num_kv_heads
+        caches = [host_bytes(c).reshape(len(c) // size, -1) for c in self.kv_caches if c.size]
+        return [[cache[block_id] for cache in caches] for block_id in block_ids]
+
+    def is_finite(self, page: HostPage) -> bool:
+        if not (bits := self.layout.bits):
+            return all(all_finite(data, self.layout.dtype) for data in page)
+        # Each group ends with its scale and its bias.
+        groups = zip(page, self.layout.quant_group_sizes, strict=False)
+        return all(
+            all_finite(data.reshape(-1, size * bits // 8 + 4)[:, -4:], mx.float16)
+            for data, size in groups
+        )
 
     def _encode(self, kv: list[mx.array]) -> list[mx.array]:
         """Return [keys, values] as the cache stores them, which is quantized if it has `bits`."""
@@ -235,6 +251,8 @@ class PortableStorage:
     Every attention layer gets arrays of its own, whichever slab it names. Recurrent layers that
     name the same slab do share their table of states.
     """
+
+    is_in_place = False
 
     def __init__(self, num_blocks: int, tuning: Tuning) -> None:
         self._num_blocks, self.tuning, self.moe = num_blocks, tuning, Moe()

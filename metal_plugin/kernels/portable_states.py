@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_ops
 
 from metal_plugin.kernels.delta_layer import delta_layer_twin
+from metal_plugin.kernels.host import HostPage, host_bytes
 from metal_plugin.kernels.interface import DeltaWeights, StateFormat
 from metal_plugin.kernels.metadata import DeltaSpans, StateIndices
 from metal_plugin.kernels.tuning import Tuning
@@ -101,3 +102,10 @@ class PortableStates:
         weights: DeltaWeights,
     ) -> mx.array:
         return delta_layer_twin(self, self._layout, state_indices, spans, projected, tape, weights)
+
+    def host_pages(self, block_ids: Sequence[int], for_writing: bool) -> list[HostPage]:
+        if for_writing:  # A stored state may share its memory with others.
+            for stored, (zeros, _) in zip(self._stored, self._zeros, strict=True):
+                stored.update({i: StateRef(mx.zeros_like(zeros), 0) for i in block_ids})
+        pages = [[stored[block_id] for stored in self._stored] for block_id in block_ids]
+        return [[host_bytes(batch[row]) for batch, row in page if batch.size] for page in pages]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, NotRequired, Protocol, TypedDict, Unpack
 
 import mlx.core as mx
+import numpy as np
 
 from metal_plugin.kernels.interface import PageFormat
 
@@ -146,6 +147,11 @@ class Slab:
         # The view must be contiguous, or MLX would bind a copy instead of the slab's buffer.
         self.start = mx.as_strided(self.memory, (min(16, self.memory.size),), (1,))
         mx.eval(self.memory, self.start)
+
+    @functools.cached_property
+    def host(self) -> np.ndarray:
+        """The slab's own bytes, by block id. A page is the host's while no kernel uses it."""
+        return np.array(self.memory, copy=False).view(np.uint8)
 
 
 class Launch:

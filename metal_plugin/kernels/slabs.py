@@ -11,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from metal_plugin.kernels.delta_layer import delta_layer_launch
+from metal_plugin.kernels.host import HostPage
 from metal_plugin.kernels.interface import DeltaWeights, PageFormat, StateFormat
 from metal_plugin.kernels.metadata import DeltaSpans, StateIndices, shader_ints
 from metal_plugin.kernels.moe import Moe, ShaderMoe
@@ -77,6 +78,9 @@ class ShaderStates:
         inputs = (state_indices.pairs, spans.table, projected, tape, *weights)
         return self._launcher.on_slab(self.slab, launch, *inputs)[0]
 
+    def host_pages(self, block_ids: Sequence[int], for_writing: bool) -> list[HostPage]:
+        return [[self.slab.host[block_id, : self._layout.offsets[-1]]] for block_id in block_ids]
+
 
 @functools.cache
 def _query_len_input(query_len: int) -> mx.array:
@@ -86,6 +90,8 @@ def _query_len_input(query_len: int) -> mx.array:
 
 class ShaderStorage:
     """Implements `Storage` with slabs, each allocated when the first layer names it."""
+
+    is_in_place = True
 
     def __init__(self, num_blocks: int, compiler: Compiler, tuning: Tuning) -> None:
         self._num_blocks, self.tuning = num_blocks, tuning

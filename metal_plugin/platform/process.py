@@ -16,6 +16,7 @@ _NOISE = {
     "vllm.config.kernel": "Final IR op priority",
     "vllm.config.scheduler": "class <class 'metal_plugin.",  # It is vLLM's own, with a mixin.
     "vllm.config.vllm": "Inductor compilation was disabled",
+    "vllm.distributed.kv_transfer.kv_connector.v1.base": "is experimental",
     "vllm.triton_utils.importing": "Triton",
     "vllm.utils.numa_utils": "NUMA binding unavailable",
     "vllm.utils.system_utils": "Found ulimit",  # mlx-lm fixes it at 2,048, which is plenty.

@@ -21,7 +21,13 @@ from metal_plugin.backend import Backend
 from metal_plugin.cache.checkpoints import checkpoint_rule
 from metal_plugin.cache.pool import KVPool
 from metal_plugin.errors import RequestFailed
-from metal_plugin.features.interface import LoadedFeature, Pooler, Speculator
+from metal_plugin.features.interface import (
+    KVTransfer,
+    LoadedFeature,
+    LoRAManager,
+    Pooler,
+    Speculator,
+)
 from metal_plugin.forward_context import ForwardContext
 from metal_plugin.input_batch import InputBatch, Span
 from metal_plugin.kernels.tuning import Tuning
@@ -56,6 +62,9 @@ class MetalModelRunner:
         self._early_errors: dict[str, RequestError] = {}  # The next output will carry these.
         self._dropped_req_ids: list[str] = []  # Those of a step that sleep has cut short.
         self._num_placeholders = 0  # The most drafts that the scheduler allows in the next step.
+        self._is_mid_step = False  # It stays set if a step fails.
+        self.kv_transfer = next((f for f in residency.features if isinstance(f, KVTransfer)), None)
+        residency.on_new_pool.append(self._attach_pool)
 
     # The life cycle
 
@@ -81,13 +90,29 @@ class MetalModelRunner:
         mx.synchronize()
         if self._execute_model_state:  # vLLM defers sampling for a grammar, and can sleep first.
             self._dropped_req_ids = self._take_execute_model_state().step.scheduled_req_ids
+        if not set(tags).isdisjoint(SLEEP_TAGS):
+            self._detach_pool()
         self.residency.discard(tags)
 
     def shutdown(self) -> None:
+        self._detach_pool()
         self._unsettled.clear()
         self.requests.clear()
         self._execute_model_state = None
         self.residency.unload()
+
+    def _attach_pool(self, pool: KVPool) -> None:
+        if self.kv_transfer:
+            managers = (f for f in self.residency.features if isinstance(f, LoRAManager))
+            layers = self.residency.require_loaded().layers
+            self.kv_transfer.attach_pool(pool, layers, next(managers, None))
+
+    def _detach_pool(self) -> None:
+        is_intact, self._is_mid_step = not self._is_mid_step, False
+        if self.kv_transfer:
+            if is_intact:
+                self.settle(keep=0)
+            self.kv_transfer.detach_pool(is_intact)
 
     # The step
 
@@ -99,15 +124,14 @@ class MetalModelRunner:
         if has_tokens and self.residency.sleeping_tags:  # POST /resume does not wake the worker.
             logger.info("Waking up, since the scheduler was resumed during sleep")
             self.residency.wake_up(SLEEP_TAGS)
+        self._is_mid_step = True
         self.settle(keep=self._num_overlapping_steps(scheduler_output.num_scheduled_tokens))
         self._update_requests(scheduler_output)
         loaded = self.loaded
-        if loaded is None or (pool := loaded.pool) is None:
-            return ModelRunnerOutput(req_ids=[])
-        # The blocks in `new_block_ids_to_zero` are left alone, as nothing reads an unwritten slot.
-        if scheduler_output.kv_cache_block_copies:
-            pool.storage.copy(scheduler_output.kv_cache_block_copies)
-        if not has_tokens:
+        if pool := loaded and loaded.pool:
+            self._update_blocks(scheduler_output, pool)
+        if not (loaded and pool and has_tokens):
+            self._is_mid_step = False
             return ModelRunnerOutput(req_ids=[])
 
         self._num_placeholders = scheduler_output.num_spec_tokens_to_schedule
@@ -135,6 +159,7 @@ class MetalModelRunner:
             return ModelRunnerOutput(req_ids, sampled_token_ids=[[] for _ in req_ids])
         output = self.sample_step(grammar_output)
         output.early_errors, self._early_errors = self._early_errors, {}
+        self._is_mid_step = False
         return output
 
     def sample_step(self, grammar_output: GrammarOutput | None) -> AsyncOutput:
@@ -223,6 +248,16 @@ class MetalModelRunner:
                 )
             )
 
+    def _update_blocks(self, scheduler_output: SchedulerOutput, pool: KVPool) -> None:
+        # The blocks in `new_block_ids_to_zero` are left alone, as nothing reads an unwritten slot.
+        copies = scheduler_output.kv_cache_block_copies or ()
+        if self.kv_transfer:
+            self.kv_transfer.begin_step(_new_block_ids(scheduler_output, pool), copies)
+        if copies:
+            pool.storage.copy(copies)
+        if self.kv_transfer:
+            self.kv_transfer.transfer(scheduler_output.num_scheduled_tokens)
+
     def _remove_request(self, req_id: str, finished: bool) -> None:
         self.requests.pop(req_id, None)
         self.sampler.remove_request(req_id)
@@ -288,6 +323,17 @@ class MetalModelRunner:
         state, self._execute_model_state = self._execute_model_state, None
         assert state is not None, "sample_tokens follows an execute_model that returned None"
         return state
+
+
+def _new_block_ids(scheduler_output: SchedulerOutput, pool: KVPool) -> set[int]:
+    """Return the blocks that a step's requests have just been given to write to."""
+    new: set[int] = set()
+    for tables in filter(None, scheduler_output.scheduled_cached_reqs.new_block_ids):
+        new.update(*tables)
+    for data in scheduler_output.scheduled_new_reqs:
+        for table, size in zip(data.block_ids, pool.block_sizes, strict=True):
+            new.update(table[data.num_computed_tokens // size :])
+    return new
 
 
 def _compute_prompt_logprobs(step: Step, hidden_states: mx.array, model: Model) -> None:

@@ -97,7 +97,7 @@ REFUSED = """
     --kda-decode-backend triton
     --cpu-offload-gb 1
     --offload-group-size 2
-    --kv-offloading-size 1
+    --kv-offloading-size 1 --no-enable-prefix-caching
     --kv-sharing-fast-prefill
     --mamba-cache-dtype float16
     --mamba-ssm-cache-dtype float16

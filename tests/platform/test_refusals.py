@@ -19,7 +19,6 @@ def configure(folder, **options):
     [
         {"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}},
         {"kv_cache_dtype": "fp8"},
-        {"kv_offloading_size": 1},
         {"cpu_offload_gb": 1},
         {"quantization": "fp8"},
         {"load_format": "dummy"},

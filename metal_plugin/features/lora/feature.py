@@ -10,6 +10,8 @@
 4. Sleep drops the adapters from memory, and keeps the store and its copies. Shutdown deletes them.
 """
 
+from pathlib import Path
+
 import numpy as np
 from vllm.config import VllmConfig
 from vllm.inputs import EngineInput
@@ -22,6 +24,7 @@ from metal_plugin import upstream
 from metal_plugin.cache.profile import MemoryProfile
 from metal_plugin.features.interface import Feature, LoadedFeature, LoRAManager
 from metal_plugin.features.lora import config
+from metal_plugin.features.lora.copies import copies_folder, copy_path
 from metal_plugin.features.lora.layers import intercept_projections
 from metal_plugin.features.lora.mapping import NO_ADAPTER, JoinedAdapters, LoRAInput, LoRAMapping
 from metal_plugin.features.lora.store import AdapterStore
@@ -100,6 +103,9 @@ class LoRAFeature(Feature, LoRAManager):
 
     def list_loras(self) -> set[int]:
         return set(self.store.copies)
+
+    def adapter_file(self, lora_request: LoRARequest) -> Path:
+        return copy_path(copies_folder(self.vllm_config), lora_request)
 
     def release(self) -> None:
         self.store.release_memory()
