@@ -13,8 +13,10 @@ _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80_0000}
 
 
 def host_bytes(array: mx.array) -> np.ndarray:
-    """Wait for an array, and return a flat, writable view of its bytes."""
-    return np.array(mx.contiguous(array).view(mx.uint8), copy=False).reshape(-1)
+    """Wait for an array that is contiguous, and return a flat, writable view of its own bytes."""
+    data = np.array(array.view(mx.uint8), copy=False)
+    assert data.flags.c_contiguous, "a write to a copy would be lost"
+    return data.reshape(-1)
 
 
 def buffers(pages: Iterable[HostPage]) -> list[memoryview]:

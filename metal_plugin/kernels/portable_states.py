@@ -104,8 +104,12 @@ class PortableStates:
         return delta_layer_twin(self, self._layout, state_indices, spans, projected, tape, weights)
 
     def host_pages(self, block_ids: Sequence[int], for_writing: bool) -> list[HostPage]:
-        if for_writing:  # A stored state may share its memory with others.
-            for stored, (zeros, _) in zip(self._stored, self._zeros, strict=True):
-                stored.update({i: StateRef(mx.zeros_like(zeros), 0) for i in block_ids})
-        pages = [[stored[block_id] for stored in self._stored] for block_id in block_ids]
-        return [[host_bytes(batch[row]) for batch, row in page if batch.size] for page in pages]
+        pages: list[HostPage] = [[] for _ in block_ids]
+        for stored, (zeros, _) in zip(self._stored, self._zeros, strict=True):
+            for block_id, page in zip(block_ids, pages, strict=True):
+                if for_writing:  # The state that is there may share its memory with others.
+                    stored[block_id] = StateRef(mx.zeros_like(zeros), 0)
+                batch, row = stored[block_id]
+                if batch.size:
+                    page.append(host_bytes(batch if for_writing else mx.contiguous(batch[row])))
+        return pages

@@ -113,11 +113,11 @@ def test_a_drafter_drafts_as_it_did_from_memory(checkpoint, tmp_path, kind, name
         folder = block_drafters.save(tmp_path / "head", block_drafters.config(kind, name))
         options = block_drafters.options(kind, folder)
     with caching(checkpoint(name), tmp_path / "cache", backend, **options) as running:
-        end = max(running.core.scheduler.block_size, 160)
+        end = running.core.scheduler.block_size
         end *= -(-160 // end)
         tokens = prompt(0, end - 6)
         truth = tokens + list(running.generate([tokens], max_tokens=12)[0].outputs[0].token_ids)
-        assert running.llm.reset_prefix_cache(reset_connector=True) or drain(running.core) is None
+        assert running.llm.reset_prefix_cache(reset_connector=True)
         # The reply crosses a block's end with accepted drafts, which the state there must have.
         with drafts.eager(running, drafts.oracle([truth], lambda _: 3)):
             running.check([tokens], max_tokens=12)
@@ -162,6 +162,7 @@ def test_sleep_and_resets_keep_their_meaning(checkpoint, tmp_path):
             return output.num_cached_tokens
 
         assert cached() == 0
+        llm.sleep(level=0)
         llm.release_kv_cache_memory(reset_connector=False)
         llm.wake_up()
         assert cached() == 192
