@@ -213,6 +213,8 @@ class LoRAManager(ABC):
 class KVTransfer(ABC):
     """A feature that moves blocks in and out of the pool. vLLM hands it to the KV connector."""
 
+    needs_pool = False  # If set, the next step wakes a sleeping worker, even with no tokens.
+
     @abstractmethod
     def attach_pool(
         self, pool: KVPool, layers: list[Layer], lora_manager: LoRAManager | None

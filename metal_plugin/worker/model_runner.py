@@ -121,7 +121,8 @@ class MetalModelRunner:
     ) -> ModelRunnerOutput | AsyncModelRunnerOutput | None:
         """Build the step's forward pass. If this returns None, `sample_tokens` must follow."""
         has_tokens = scheduler_output.total_num_scheduled_tokens > 0
-        if has_tokens and self.residency.sleeping_tags:  # POST /resume does not wake the worker.
+        needs_pool = has_tokens or (self.kv_transfer and self.kv_transfer.needs_pool)
+        if needs_pool and self.residency.sleeping_tags:  # POST /resume does not wake the worker.
             logger.info("Waking up, since the scheduler was resumed during sleep")
             self.residency.wake_up(SLEEP_TAGS)
         self._is_mid_step = True

@@ -173,10 +173,14 @@ def test_sleep_and_resets_keep_their_meaning(checkpoint, tmp_path):
         assert not entries(tmp_path)
         llm.wake_up()
         assert cached() == 0
+        llm.sleep(reset_connector=False)
+        running.core.resume_scheduler()  # The request reaches the scheduler before any waking.
+        assert cached() == 192
+        llm.wake_up()
         # A request that wants its prompt's logprobs reads no cache.
         release(running)
         (output,) = running.generate([tokens], SamplingParams(max_tokens=1, prompt_logprobs=0))
-        assert output.num_cached_tokens == 0 and totals(running)["hits"] == 2
+        assert output.num_cached_tokens == 0 and totals(running)["hits"] == 3
 
 
 @pytest.mark.parametrize("num_steps", [1, *(pytest.param(n, marks=slow) for n in (0, 2, 3, 5))])

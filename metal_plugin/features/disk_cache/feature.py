@@ -67,7 +67,7 @@ class DiskCacheFeature(Feature, KVTransfer):
     def attach_pool(
         self, pool: KVPool, layers: list[Layer], lora_manager: LoRAManager | None
     ) -> None:
-        self._attached, self._lora_manager = (pool, layers), lora_manager
+        self._attached, self._lora_manager, self.needs_pool = (pool, layers), lora_manager, False
         if len(layers) > self._num_model_layers and "drafter" not in self._facts:
             speculative = self.vllm_config.speculative_config
             self._drafter = self._drafter or fetch_checkpoint(
@@ -131,7 +131,10 @@ class DiskCacheFeature(Feature, KVTransfer):
         """Return whether a waiting request should sit out this step, to have its prefix read."""
         if request.skip_reading_external_kv or request.request_id not in self._requests:
             return False
-        return self.cache is not None and self.cache.restorer.wants(request, num_cached_tokens)
+        if self.cache is None:  # The scheduler can get ahead of a worker that is waking.
+            self.needs_pool = True
+            return True
+        return self.cache.restorer.wants(request, num_cached_tokens)
 
     def admit(self, request: Request) -> None:
         if self.cache:
