@@ -1,7 +1,7 @@
 """The manager of recurrent states, for vLLM's KV cache manager.
 
-It allocates and caches exactly as vLLM's does. It also tells `Conversations` which checkpoints a
-request leaves, and how many blocks the next allocation will take.
+It allocates as vLLM's does, and tells `Conversations` which checkpoints a request leaves and how
+many blocks the next allocation will take.
 """
 
 from collections.abc import Sequence
@@ -87,6 +87,11 @@ class StateManager(MambaManager):
         replay_boundaries: Sequence[int],
     ) -> None:
         request_id = request.request_id
+        # vLLM's shortest interval is a multiple of every group's block size. Where that is several
+        # of ours, all of a prefill's steps may end between its multiples.
+        can_hit_every_block = not self.block_size % self.cache_hit_alignment_tokens
+        if retention_interval == self.scheduler_block_size and can_hit_every_block:
+            retention_interval = self.block_size
         first_new = max(self.num_cached_block.get(request_id, 0) - 1, 0)
         super().cache_blocks(
             request, num_tokens, retention_interval, replay_boundaries=replay_boundaries

@@ -17,9 +17,9 @@ STEP, WINDOW = 2048, 2048
 
 
 @cache
-def core(drafts):
+def core(drafts, name="Qwen3.5-27B"):
     options = {"max_model_len": 65536, "max_num_batched_tokens": STEP, "max_num_seqs": 8}
-    return started_core("Qwen3.5-27B", drafts, **options)
+    return started_core(name, drafts, **options)
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "dflash"])
@@ -117,6 +117,24 @@ def test_a_prefill_that_was_cut_short_resumes_where_it_stopped(server, preempted
         scheduler.finish_requests([request.request_id], RequestStatus.FINISHED_ABORTED)
         running.converse([running.text(19_500), running.text(19_500)], 2, message=200, reply=20)
         assert running.ask(tokens) == reached
+
+
+def test_states_stay_cached_when_a_drafters_pages_make_the_blocks_of_attention_longer():
+    # This drafter's keys are twice the size of the target's.
+    running = Server(core(True, "Qwen3.5-35B-A3B"), 10 * KEYS)
+    sizes = {group.block_size for group in running.scheduler.kv_cache_config.kv_cache_groups}
+    assert sizes == {576, 1152}
+    # After a hit inside the first block, steps of two blocks would end at odd multiples of 576.
+    running.scheduler.max_num_scheduled_tokens = 1200
+    system = running.text(15_000)
+    running.ask(system[:300])
+    assert running.ask(system + running.text(3000)) == 256
+    assert running.ask(system + running.text(3000)) >= len(system) - 1152
+
+
+def test_three_conversations_hit_when_the_groups_block_sizes_differ():
+    running = Server(core(True, "Qwen3.5-35B-A3B"), 2 * KEYS)
+    assert running.converse([running.text(19_500) for _ in range(3)], 3, 200, 30) >= 0.85
 
 
 def branch_at_random(running, seed, num_rounds):
