@@ -162,7 +162,7 @@ class Pacer:
         owners, starts = np.repeat(np.arange(len(counts)), counts), np.cumsum([0, *counts])
         earlier = chances.cumsum(axis=1) - chances
         earlier -= earlier[:, starts[owners]]
-        power = min(1, len(spans) / _LARGE_BATCH)
+        power = min(1, len(spans) / _LARGE_BATCH) ** 3
         gains = (1 + earlier) ** -power - (1 + earlier + chances) ** -power
         order = np.argsort(-gains[0].round(9), kind="stable")[:room]
         owners = owners[order]
