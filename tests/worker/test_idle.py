@@ -1,5 +1,6 @@
 """Idle release in the worker: what is freed, what waking leaves out, and when it is refused."""
 
+import os
 import shutil
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,6 +12,7 @@ import pytest
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
+from metal_plugin.features.interface import Speculator
 from metal_plugin.memory.claims import MemoryClaim
 from metal_plugin.memory.device import GIB, Device
 from metal_plugin.memory.plan import Plan
@@ -19,7 +21,8 @@ from metal_plugin.worker.idle import shortfall
 from tests.lora.adapters import save_mlx
 from tests.pooling import support as pooling
 from tests.speech import test_whisper, tiny_whisper
-from tests.support import pictures
+from tests.support import block_drafters, drafts, pictures, scenarios
+from tests.support.backends import BACKENDS
 from tests.support.engine import engine, prompt
 
 PARAMS = SamplingParams(temperature=0, max_tokens=6, logprobs=5, ignore_eos=True)
@@ -104,6 +107,37 @@ def test_a_speech_model(tmp_path):
     options = test_whisper.OPTIONS | {"mm_processor_cache_gb": 0}
     with engine(tmp_path, record=False, **options) as running:
         assert_wakes_the_same(running, lambda: test_whisper.error(running, theirs, requests))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "backend"),
+    [
+        ("qwen3_5", "dflash2", BACKENDS[-1]),
+        pytest.param("qwen3_5_moe", "draft_model", BACKENDS[-1], marks=pytest.mark.slow),
+        pytest.param("mamba2", "draft_model", BACKENDS[0], marks=pytest.mark.slow),
+    ],
+)
+def test_a_hybrid_with_a_drafter(checkpoint, tmp_path, name, kind, backend):
+    if kind == "draft_model":
+        options = drafts.options(
+            kind, shutil.copytree(checkpoint(name), tmp_path, dirs_exist_ok=True)
+        )
+    else:
+        block_drafters.save(tmp_path, block_drafters.config(kind, name))
+        options = block_drafters.options(kind, tmp_path)
+    with engine(checkpoint(name), backend, False, **scenarios.OPTIONS | options) as running:
+
+        def answer():
+            with drafts.eager(running) as made:
+                result = logprobs(running)
+            speculator = running.feature(Speculator)
+            assert made
+            return result, made, speculator._pacer, speculator._odds, speculator.copier.odds
+
+        assert_wakes_the_same(running, answer)
+        release(running)
+        os.utime(tmp_path / "model.safetensors", (0, 0))
+        assert running.worker.reserve_memory()[0] == "model_files_changed"
 
 
 def test_claims_wiring_changed_files_and_manual_sleep(checkpoint, tmp_path, monkeypatch):

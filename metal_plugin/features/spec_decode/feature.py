@@ -63,12 +63,13 @@ class SpecDecodeFeature(Feature):
         if self._has_network:
             with self._falling_back_to_copies():
                 drafter = load_drafter(self.vllm_config, self._checkpoint, model, device)
+                checkpoint.companions.add(self._checkpoint)
         if drafter is None:
             mx.clear_cache()  # It would keep the weights of a drafter that failed.
             lengths = (getattr(self._spec_config, k) or n for k, n in COPY_LENGTHS.items())
             drafter = NgramDrafter(*lengths)
         self._step_token, self._may_give_way = drafter.step_token, False
-        return PacedSpeculator(drafter, model.layers, self.vllm_config)
+        return PacedSpeculator(drafter, model.layers, self.vllm_config, model.findings)
 
     def sketch_modules(self) -> Sequence[nn.Module]:
         self._is_sketch = True

@@ -132,6 +132,16 @@ def tape_bytes(layers: Sequence[Layer]) -> int:
 
 def check_folding(model: DecoderModel) -> bool:
     """Return whether all the model's recurrent layers fold drafts. If not, none stays fused."""
+    if model.findings.once("folds", partial(_folds, model)):
+        return True
+    model.layers = [
+        replace(layer, max_fused_len=0) if isinstance(layer, StateLayer) else layer
+        for layer in model.layers
+    ]
+    return False
+
+
+def _folds(model: DecoderModel) -> bool:
     layers = {layer for layer in model.layers if isinstance(layer, StateLayer)}
     try:
         if all(layer.max_fused_len >= _TRIAL_LEN for layer in layers):
@@ -143,10 +153,6 @@ def check_folding(model: DecoderModel) -> bool:
             "Please report this: %s",
             error,
         )
-    model.layers = [
-        replace(layer, max_fused_len=0) if isinstance(layer, StateLayer) else layer
-        for layer in model.layers
-    ]
     return False
 
 

@@ -1,6 +1,7 @@
 """Checks, sizes and loads the network that a --speculative-config drafts with."""
 
 from collections.abc import Callable
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -30,7 +31,7 @@ from metal_plugin.models.families.mtp import MTP_SIDECARS, build_head, check_hea
 from metal_plugin.models.families.mtp_heads import MtpHead
 from metal_plugin.models.hf_config import checkpoint_config, saved_config
 from metal_plugin.models.loading import build_module, check_config, read_weights
-from metal_plugin.models.probe import probe_model, whole_model
+from metal_plugin.models.probe import probe_model, probe_once, whole_model
 from metal_plugin.models.seam import DecoderModel
 from metal_plugin.models.sketch import sketch_module
 from metal_plugin.models.speedups import speed_up_if_exact
@@ -153,7 +154,8 @@ def _draft_model(
     if checkpoint:
         module = build_module(checkpoint, dtype, None, draft_config.trust_remote_code)
         finish(module)
-        model = probe_model(module, config["model_type"], dtype)
+        probe = partial(probe_model, name=config["model_type"], dtype=dtype)
+        model = probe_once(module, checkpoint.findings, probe)
         speed_up_if_exact(model)
         enable_rewinding(model)
     else:

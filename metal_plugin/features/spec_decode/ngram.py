@@ -118,7 +118,7 @@ class NgramDrafter(Drafter):
 
     def __init__(self, prompt_lookup_min: int, prompt_lookup_max: int) -> None:
         self._lengths = (prompt_lookup_min, prompt_lookup_max)
-        self._odds = Odds([*_PRIORS.values(), *_RESUMED_PRIORS])
+        self.odds = Odds([*_PRIORS.values(), *_RESUMED_PRIORS])
         self._copiers: dict[DraftState, _Copier] = {}
 
     def forget(self, state: DraftState) -> None:
@@ -134,7 +134,7 @@ class NgramDrafter(Drafter):
         assert copier.match is not None
         # A token that is still on the device must go on with the match as well.
         kinds = _kinds(copier.match, num_unknown + count)
-        expected = self._odds.forecast(copier.acceptance, kinds).expected
+        expected = self.odds.forecast(copier.acceptance, kinds).expected
         # Every match shows how far it held, copied or not, so there is no need to hope.
         return Forecast(expected[num_unknown:], expected[num_unknown:])
 
@@ -168,7 +168,7 @@ class NgramDrafter(Drafter):
             held = 0
             while held < num_new and tokens[match.end + held] == tokens[match.text_len + held]:
                 held += 1
-            self._odds.observe(copier.acceptance, _kinds(match, num_new), held)
+            self.odds.observe(copier.acceptance, _kinds(match, num_new), held)
             hint = match.end + num_new
             if held < num_new and match.length + held >= _EDITED_LEN:
                 copier.edit = (match.end + held, match.text_len + held)

@@ -147,7 +147,8 @@ def enable_rewinding(model: DecoderModel) -> None:
         for inner in recurrent.modules():
             if isinstance(inner, nn.Linear | nn.QuantizedLinear):
                 intercept(inner, partial(_taped_projection, id(inner)), Order.FEATURE)
-    if model.tier is not Tier.PAGED or not _rewinds_exactly(model):
+    trial = partial(_rewinds_exactly, model)
+    if model.tier is not Tier.PAGED or not model.findings.once("rewinds", trial):
         raise ValueError(
             "metal-plugin cannot rewind this model's recurrent state, which speculation needs. "
             "Start without --speculative-config."

@@ -18,6 +18,7 @@ from metal_plugin.features.spec_decode.pacing import Forecasts, Pacer
 from metal_plugin.features.spec_decode.rewinding import RecurrentStates
 from metal_plugin.forward_context import ForwardContext
 from metal_plugin.input_batch import InputBatch
+from metal_plugin.models.findings import Findings
 from metal_plugin.step import MAX_ROWS, DraftTokens, RequestState, Step, StepTimes
 
 # Beside another drafter, these take the place of prompt_lookup_min and prompt_lookup_max.
@@ -28,14 +29,20 @@ class PacedSpeculator(Speculator):
     """Gives each request a copy from its own text, the drafter's drafts, or nothing."""
 
     def __init__(
-        self, drafter: Drafter, target_layers: Sequence[Layer], vllm_config: VllmConfig
+        self,
+        drafter: Drafter,
+        target_layers: Sequence[Layer],
+        vllm_config: VllmConfig,
+        findings: Findings,
     ) -> None:
+        """What it learns of costs and odds is kept in `findings`, and so survives sleep."""
         self.drafter, self.modules, self.layers = drafter, drafter.modules, drafter.layers
         self._vllm_config, self.reads_hidden_states = vllm_config, drafter.reads_last_layers
         self._recurrent = RecurrentStates((*target_layers, *drafter.layers), vllm_config)
         self.copier = drafter if isinstance(drafter, NgramDrafter) else NgramDrafter(*_COPY_LENGTHS)
         self.copier.vocab_size = vllm_config.model_config.get_vocab_size()
-        self._odds = drafter_odds()
+        self.copier.odds = findings.setdefault("odds of copies", self.copier.odds)
+        self._odds, self._findings = findings.once("odds of drafts", drafter_odds), findings
         self._states: dict[str, DraftState] = {}
         self._acceptances: dict[str, Acceptance] = {}  # These are for the drafter's drafts.
         self._drafted: dict[RequestState, int] = {}  # The drafter's part of the step being built.
@@ -44,7 +51,10 @@ class PacedSpeculator(Speculator):
     def set_step_times(self, step_times: StepTimes) -> None:
         # All ranks must make the same plans, and their clocks differ.
         is_live = self._vllm_config.parallel_config.world_size == 1
-        self._pacer = Pacer(step_times, is_live, self.drafter.cost, self.drafter.block_drafts > 0)
+        cost, is_block = self.drafter.cost, self.drafter.block_drafts > 0
+        self._pacer = self._findings.once(
+            "pacer", lambda: Pacer(step_times, is_live, cost, is_block)
+        )
 
     def remove_request(self, req_id: str, finished: bool) -> None:
         if state := self._states.pop(req_id, None):
