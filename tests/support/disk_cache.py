@@ -1,8 +1,11 @@
 """Engines and servers with a disk cache."""
 
 import json
+import os
 import time
 
+import mlx.core as mx
+from mlx.utils import tree_flatten
 from vllm.config import KVTransferConfig
 
 from tests.support.engine import engine
@@ -53,3 +56,47 @@ def crash(running):
     drain(running.core)
     running.runner.kv_transfer.cache.saver.forget_all()
     release(running)
+
+
+def flip_a_bit_in_place(file):
+    """Change one weight's last bit, and keep the file's size, inode and time of change."""
+    status = file.stat()
+    with file.open("r+b") as stream:
+        stream.seek(status.st_size - 4 * 3001)
+        (byte,) = stream.read(1)
+        stream.seek(-1, os.SEEK_CUR)
+        stream.write(bytes([byte ^ 1]))
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def replace_weights_in_place(folder, model):
+    file = folder / "model.safetensors"
+    status = file.stat()
+    mx.save_safetensors(str(file), dict(tree_flatten(model.parameters())), {"format": "mlx"})
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def _cut(files, rng):
+    file = rng.choice(files)
+    os.truncate(file, rng.integers(file.stat().st_size))
+
+
+def _corrupt(files, rng):
+    file = rng.choice(files)
+    data = bytearray(file.read_bytes() or b"\0")
+    data[rng.integers(len(data))] ^= 0x40
+    file.write_bytes(data)
+
+
+def _swap(files, rng):
+    one, other = rng.choice(files, 2, replace=False)
+    data = one.read_bytes()
+    one.write_bytes(other.read_bytes())
+    other.write_bytes(data)
+
+
+def _delete(files, rng):
+    rng.choice(files).unlink()
+
+
+DAMAGES = (_cut, _corrupt, _swap, _delete)
