@@ -54,7 +54,10 @@ def complete(server, tokens, max_tokens=8):
     body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
     response = httpx.post(f"{server.url}/v1/completions", json=body, timeout=600)
     assert response.status_code == 200, response.text
-    (choice,), details = response.json()["choices"], response.json()["usage"]["prompt_tokens_details"]
+    (choice,), details = (
+        response.json()["choices"],
+        response.json()["usage"]["prompt_tokens_details"],
+    )
     return choice["token_ids"], choice["logprobs"]["token_logprobs"], details["cached_tokens"]
 
 
@@ -115,7 +118,9 @@ def test_a_long_conversation_survives(tmp_path, record_property, name):
         shares["idle release"] = turn(server)
         wait_for_release(server)
         other = system + prompt(1, 150)
-        shares["second conversation"] = check(cold, other, *complete(server, other))[1] / len(system)
+        shares["second conversation"] = check(cold, other, *complete(server, other))[1] / len(
+            system
+        )
         assert metric(server, "vllm:disk_cache_hits_total") == 3
         assert metric(server, "vllm:disk_cache_hit_tokens_total") > 2.5 * SYSTEM_TOKENS
         for kind in ("read_bytes_total", "written_bytes_total", "size_bytes"):
@@ -167,7 +172,9 @@ def test_faults_cost_no_request_and_change_no_answer(tmp_path, record_property):
             ask(server)
             for _ in range(2):
                 damage(entries(folder), rng)
-        assert metric(server, "vllm:disk_cache_failed_reads_total") and max(hits) >= len(system) - 128
+        assert (
+            metric(server, "vllm:disk_cache_failed_reads_total") and max(hits) >= len(system) - 128
+        )
         shutil.rmtree(folder)
         # No file can now grow to the size of a block of keys and values. The log still can.
         limits = {p: p.rlimit(resource.RLIMIT_FSIZE) for p in processes(server)}
