@@ -78,6 +78,24 @@ def test_conversations_at_random_in_a_tight_pool(
         assert running.core.scheduler.kv_cache_manager.usage == 0
 
 
+@pytest.mark.parametrize(
+    ("name", "blocks"), [("llama", 30), pytest.param("qwen3_5", 12, marks=slow)]
+)
+def test_conversations_that_do_not_fit_together_are_restored_in_turn(
+    checkpoint, tmp_path, name, blocks
+):
+    requests = [prompt(seed, 300) for seed in range(3)]
+    options = {"num_gpu_blocks_override": blocks, "max_model_len": 320}
+    with caching(tiny(checkpoint, name), tmp_path, **options) as running:
+        for tokens in requests:
+            running.generate([tokens], max_tokens=1)
+            release(running)
+        # A request that has nothing on the disk must not take the room of those before it.
+        outputs = running.check([*requests, prompt(3, 300)])
+        assert [output.num_cached_tokens for output in outputs] == [288, 288, 288, 0]
+        assert totals(running)["hit_tokens"] == 3 * 288, "a prefix was read twice"
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", ["int4_affine", pytest.param("int8_affine", marks=slow)])
 def test_a_quantized_cache_comes_back_bit_for_bit(checkpoint, tmp_path, backend, dtype):

@@ -29,12 +29,12 @@ class DiskCache:
         if new_block_ids or moves:
             self.saver.release(new_block_ids.union(moves.values()), moves)
 
-    def transfer(self, num_new_tokens: Mapping[Request, int]) -> list[int]:
-        """Restore and save for one step, and return the tokens that each restore has gained."""
-        gains = self.restorer.restore_wanted(lambda block_ids: self.saver.release(block_ids, {}))
+    def transfer(self, num_new_tokens: Mapping[Request, int]) -> int:
+        """Restore and save for one step, and return the tokens that a restore has gained."""
+        gain = self.restorer.restore_wanted(lambda block_ids: self.saver.release(block_ids, {}))
         for request, count in num_new_tokens.items():
             self.saver.observe(request, request.num_computed_tokens, count)
-        return gains
+        return gain
 
     def clear(self) -> None:
         """Forget what the pool has, and delete the model's entries."""

@@ -94,8 +94,8 @@ class DiskCacheFeature(Feature, KVTransfer):
             else:  # The adapter was loaded again in place, so the request may run with either.
                 self.cache.saver.disown(req_id)
                 del self._requests[req_id]
-        for gain in self.cache.transfer(scheduled):
-            self._counts.update(hits=int(gain > 0), hit_tokens=gain)
+        if gain := self.cache.transfer(scheduled):
+            self._counts.update(hits=1, hit_tokens=gain)
 
     def detach_pool(self, is_intact: bool) -> None:
         cache, self.cache, self._attached = self.cache, None, None

@@ -32,19 +32,21 @@ class Restorer:
     def __init__(self, prefixes: Prefixes, store: DiskStore, pool: KVPool) -> None:
         self._prefixes, self._store, self._pool = prefixes, store, pool
         self._block_pool = prefixes.block_pool
-        self._wanted: list[Request] = []
+        self._wanted: Request | None = None
         # The scheduler asks about a request in every step until it admits it.
         self._answers: dict[str, _Answer] = {}
 
     def wants(self, request: Request, num_cached_tokens: int) -> bool:
-        """Return whether the request should wait a step, in which its prefix is restored."""
+        """Return whether the request should wait a step, in which one prefix is restored."""
+        if self._wanted:  # Nothing holds that prefix's blocks, so later requests would take them.
+            return True
         free, answer = self._block_pool.get_num_free_blocks(), self._answers.get(request.request_id)
         if answer and num_cached_tokens >= answer.min_tokens and free <= answer.max_free_blocks:
             return False
         cached, missing = self._plan(request, set())
         needed = _num_blocks_needed(cached, missing)
         if missing and needed <= free:
-            self._wanted.append(request)
+            self._wanted = request
             return True
         max_free = needed - 1 if missing else self._block_pool.num_gpu_blocks
         self._answers[request.request_id] = _Answer(num_cached_tokens, max_free)
@@ -53,20 +55,26 @@ class Restorer:
     def forget(self, req_id: str) -> None:
         self._answers.pop(req_id, None)
 
-    def restore_wanted(self, before_writing: Callable[[set[int]], None]) -> list[int]:
-        """Return how many tokens each request has gained. `before_writing` takes block ids."""
-        wanted, self._wanted = self._wanted, []
-        count, gains = self._prefixes.manager.get_num_cached_tokens, []
-        for request in wanted:
-            before, failed = count(request), set[Part]()
-            while not self._restore(request, failed, before_writing):
-                pass  # A shorter prefix may do without the entries that failed.
-            after = count(request)
-            # The scheduler's count leaves out a hit's last partial block.
-            whole = after - after % self._prefixes.manager.coordinator.scheduler_block_size
-            self._answers[request.request_id] = _Answer(whole, self._block_pool.num_gpu_blocks)
-            gains.append(max(after - before, 0))
-        return gains
+    def restore_wanted(self, before_writing: Callable[[set[int]], None]) -> int:
+        """Return how many tokens the request has gained. `before_writing` takes block ids."""
+        request, self._wanted = self._wanted, None
+        if request is None:
+            return 0
+        count, failed = self._prefixes.manager.get_num_cached_tokens, set[Part]()
+        before = count(request)
+        # If entries fail, a shorter prefix may do without them.
+        while True:
+            cached, missing = self._plan(request, failed)
+            if _num_blocks_needed(cached, missing) > self._block_pool.get_num_free_blocks():
+                return 0  # A request that reads no cache has taken the room. `wants` asks again.
+            if not (missing and (bad := self._restore(request, cached, missing, before_writing))):
+                break
+            failed |= bad
+        after = count(request)
+        # The scheduler's count leaves out a hit's last partial block.
+        whole = after - after % self._prefixes.manager.coordinator.scheduler_block_size
+        self._answers[request.request_id] = _Answer(whole, self._block_pool.num_gpu_blocks)
+        return max(after - before, 0)
 
     def _plan(
         self, request: Request, failed: set[Part]
@@ -86,12 +94,14 @@ class Restorer:
         return cached, [part for part in parts if part not in cached]
 
     def _restore(
-        self, request: Request, failed: set[Part], before_writing: Callable[[set[int]], None]
-    ) -> bool:
-        """Read what the pool lacks, and return False if that has added to `failed`."""
-        block_pool, (cached, missing) = self._block_pool, self._plan(request, failed)
-        if not missing or _num_blocks_needed(cached, missing) > block_pool.get_num_free_blocks():
-            return True
+        self,
+        request: Request,
+        cached: dict[Part, KVCacheBlock],
+        missing: list[Part],
+        before_writing: Callable[[set[int]], None],
+    ) -> set[Part]:
+        """Read what the pool lacks, and return the parts that failed."""
+        block_pool, failed = self._block_pool, set[Part]()
         block_pool.touch(list(cached.values()))
         new = dict(zip(missing, block_pool.get_new_blocks(len(missing)), strict=True))
         before_writing({block.block_id for block in new.values()})
@@ -104,7 +114,7 @@ class Restorer:
                 failed.add(part)
         held = cached | new
         block_pool.free_blocks(held[part] for part in sorted(held, key=lambda part: -part.end))
-        return all(results)
+        return failed
 
     def _read(self, request: Request, blocks: dict[Part, KVCacheBlock]) -> list[bool]:
         # A step in flight may still use a block that the scheduler has freed. Later steps are
