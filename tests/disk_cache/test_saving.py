@@ -37,3 +37,18 @@ def test_shares_that_survive_and_bytes_written(record_property, name, drafts, sh
         record_property("bytes written over keys and values", f"{ratio:.2f}")
         assert ratio <= 2
         assert len(server.store.keys) == len(server.store.writes), "an entry was written twice"
+
+
+@slow
+def test_a_turn_keeps_the_earlier_checkpoints_that_it_does_not_replace():
+    with caching_server(HYBRID) as server:
+        # The same prompt is sent again. Then a short turn ends with a header that the next lacks.
+        for message, header in ((0, 0), (50, 10)):
+            tokens = server.text(17_000)
+            server.ask(tokens)
+            tokens += server.text(19_210 - len(tokens))
+            server.ask(tokens)
+            tokens += server.text(message)
+            server.ask(tokens, 1000)
+            server.lose_pool(is_killed=False)
+            assert server.ask(tokens[: len(tokens) - header] + server.text(100)) == 19_200

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
+from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 
 from metal_plugin.features.disk_cache import identity, saving
+from metal_plugin.features.disk_cache.writer import Writer
 from tests.support import disk_cache, poison
 from tests.support.backends import BACKENDS, SHADERS
 from tests.support.disk_cache import HYBRID, caching, crash, drain, entries, release, totals
@@ -88,6 +90,50 @@ def test_an_adapter_is_known_by_its_content(checkpoint, tmp_path):
         assert ask(running, second) == 96
 
 
+@slow
+def test_an_adapter_that_changes_under_a_waiting_request_leaves_nothing(checkpoint, tmp_path):
+    from tests.lora.adapters import save_mlx
+
+    model, path = checkpoint("llama"), tmp_path / "adapter"
+    adapter, inputs = LoRARequest("adapter", 1, str(path)), {"prompt_token_ids": TOKENS}
+    with caching(model, tmp_path / "cache", enable_lora=True) as running:
+        engine, params = running.llm.llm_engine, SamplingParams(max_tokens=40, ignore_eos=True)
+
+        def load(seed):
+            shutil.rmtree(path, ignore_errors=True)
+            save_mlx(model, path, seed=seed)
+            engine.add_lora(LoRARequest("adapter", 1, str(path), load_inplace=True))
+
+        load(1)
+        engine.add_request("waiting", inputs, params, lora_request=adapter)
+        load(2)
+        while engine.has_unfinished_requests():
+            engine.step()
+        load(1)
+        (output,) = running.llm.generate(inputs, params, lora_request=adapter, use_tqdm=False)
+        assert output.num_cached_tokens == 0
+
+
+@slow
+def test_a_state_that_is_not_finite_fails_only_one_request(checkpoint, tmp_path, monkeypatch):
+    tokens, write = prompt(0, 200), Writer._write
+
+    def write_nans(writer, what, block):
+        if what.group in writer._pool._state_groups:
+            for run in (run for page in block for run in page):
+                run[:] = 0xFF
+        write(writer, what, block)
+
+    with caching(checkpoint("qwen3_5", **HYBRID), tmp_path) as running:
+        running.generate([tokens], max_tokens=1)
+        with monkeypatch.context() as patch:
+            patch.setattr(Writer, "_write", write_nans)
+            release(running)
+        (output,) = running.generate([tokens])
+        assert output.outputs[0].finish_reason == "error"
+        running.check([tokens])
+
+
 def test_salts_and_damaged_entries(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "MIN_GAP", 80)
     monkeypatch.setattr(saving, "_MIN_GAIN", 1)
@@ -108,6 +154,9 @@ def test_salts_and_damaged_entries(checkpoint, tmp_path, monkeypatch):
         # A shorter prefix stands in for a damaged one, and what was damaged is written again.
         assert hits[0] == 0 and any(0 < hit < 288 for hit in hits) and hits[-1] == 288
         assert totals(running)["failed_reads"]
+        remote = SamplingParams(extra_args={"kv_transfer_params": {"do_remote_prefill": True}})
+        with pytest.raises(VLLMValidationError, match="kv_transfer_params"):
+            running.generate([tokens], remote)
 
 
 @pytest.mark.parametrize(

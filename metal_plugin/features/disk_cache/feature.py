@@ -12,8 +12,13 @@ The scheduler and the lone worker share a process and a thread, so this one obje
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from uuid import uuid4
 
 from vllm.config import VllmConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.inputs import EngineInput
+from vllm.pooling_params import PoolingParams
+from vllm.sampling_params import SamplingParams
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request
 
@@ -30,6 +35,7 @@ from metal_plugin.memory.device import Device
 from metal_plugin.models.checkpoint import Checkpoint, fetch_checkpoint
 from metal_plugin.models.families.mtp import MTP_SIDECARS
 from metal_plugin.models.interface import Model
+from metal_plugin.upstream import RequestOrigin
 
 
 class DiskCacheFeature(Feature, KVTransfer):
@@ -54,6 +60,17 @@ class DiskCacheFeature(Feature, KVTransfer):
 
     def check_and_update_config(self) -> None:
         config.check_and_update_config(self.vllm_config)
+
+    def validate_request(
+        self, inputs: EngineInput, params: SamplingParams | PoolingParams, origin: RequestOrigin
+    ) -> None:
+        # With a connector, vLLM no longer warns that it ignores these.
+        extra_args = params.extra_args if isinstance(params, SamplingParams) else None
+        if extra_args and extra_args.get("kv_transfer_params"):
+            raise VLLMValidationError(
+                "The disk cache takes no `kv_transfer_params`. Leave them out.",
+                parameter="kv_transfer_params",
+            )
 
     # The worker calls these.
 
@@ -92,8 +109,7 @@ class DiskCacheFeature(Feature, KVTransfer):
             if digest == self._adapter_digest(request):
                 scheduled[request] = count
             else:  # The adapter was loaded again in place, so the request may run with either.
-                self.cache.saver.disown(req_id)
-                del self._requests[req_id]
+                self._isolate(request, self.cache)
         if gain := self.cache.transfer(scheduled):
             self._counts.update(hits=1, hit_tokens=gain)
 
@@ -123,9 +139,7 @@ class DiskCacheFeature(Feature, KVTransfer):
             return
         self._requests[request.request_id] = (request, digest)
         if digest:  # vLLM's hashes have only an adapter's name and path.
-            request.cache_salt = digest + (request.cache_salt or "")
-            request.block_hashes.clear()
-            request.update_block_hashes()
+            _add_salt(request, digest)
 
     def should_wait(self, request: Request, num_cached_tokens: int) -> bool:
         """Return whether a waiting request should sit out this step, to have its prefix read."""
@@ -186,8 +200,23 @@ class DiskCacheFeature(Feature, KVTransfer):
             logger.info("Disk cache: up to %.3g GiB in %s", limit / 2**30, folder)
         self.cache = DiskCache(self._prefixes, self._store, pool)
 
+    def _isolate(self, request: Request, cache: DiskCache) -> None:
+        """Keep a request's blocks from the disk, and from other requests, which would save them."""
+        assert self._prefixes is not None
+        manager, req_id = self._prefixes.manager, request.request_id
+        cache.saver.disown(req_id)
+        del self._requests[req_id]
+        manager.evict_blocks({i for ids in manager.get_block_ids(req_id) for i in ids})
+        _add_salt(request, uuid4().hex)
+
     def _adapter_digest(self, request: Request) -> str | None:
         """Return "" for a request with no adapter, and None if its adapter cannot be read."""
         if request.lora_request is None or self._lora_manager is None:
             return ""
         return identity.adapter_digest(self._lora_manager.adapter_file(request.lora_request))
+
+
+def _add_salt(request: Request, salt: str) -> None:
+    request.cache_salt = salt + (request.cache_salt or "")
+    request.block_hashes.clear()
+    request.update_block_hashes()

@@ -44,6 +44,12 @@ class _Conversation:
     # Once it has ended, a request that has this hash at this position takes its place.
     anchor: tuple[int, bytes] = (0, b"")
 
+    def thin(self, prompt_len: int) -> None:
+        """Keep the latest checkpoints. The next prompt may leave out the reply and its header."""
+        bounds = (prompt_len - _HEADER_TOKENS, prompt_len, max(self.kept, default=0))
+        latest = {max((p for p in self.kept if p <= bound), default=0) for bound in bounds}
+        self.kept = {p: c for p, c in self.kept.items() if p in latest or c.is_due}
+
 
 class Saver:
     def __init__(self, prefixes: Prefixes, store: DiskStore, writer: Writer) -> None:
@@ -89,6 +95,8 @@ class Saver:
         if (conversation := self._running.get(request.request_id)) is None:
             return
         if request.status == RequestStatus.FINISHED_ERROR:
+            # States are written unchecked, so the one that it resumed from may be the cause.
+            self._discard_checkpoint(request, conversation.stored[0])
             return self.disown(request.request_id)
         processed = request.num_computed_tokens - request.num_in_flight_tokens
         self.observe(request, processed, 0)
@@ -145,6 +153,16 @@ class Saver:
         positions = range(length, 0, -prefixes.alignment)
         return _Conversation(used, [next(filter(is_stored, positions), 0)])
 
+    def _discard_checkpoint(self, request: Request, position: int) -> None:
+        """Take a checkpoint from the disk, and from the pool, into which it may have been read."""
+        prefixes = self._prefixes
+        parts = prefixes.checkpoint(position) if position else []
+        keys = [prefixes.key(request, part) for part in parts]
+        self._writer.cancel(keys)
+        self._store.discard(keys)
+        blocks = (prefixes.cached_block(request, part) for part in parts)
+        prefixes.manager.evict_blocks({block.block_id for block in blocks if block})
+
     def _states(self, request: Request, num_tokens: int, start: int) -> dict[Part, KVCacheBlock]:
         """Return the request's recurrent states that no later step of it will change."""
         prefixes, states = self._prefixes, {}
@@ -193,23 +211,33 @@ class Saver:
         if is_due and all(write.is_whole for write in writes):
             self._write(conversation, writes)
             is_due = False
-        kept = conversation.kept
-        kept[position] = _Checkpoint({write.block_id: write for write in writes}, is_due)
-        # The next prompt may leave out the reply, and with it the end of this one.
-        bounds = (length - _HEADER_TOKENS, length, position)
-        latest = {max((p for p in kept if p <= bound), default=0) for bound in bounds}
-        conversation.kept = {p: c for p, c in kept.items() if p in latest or c.is_due}
+        conversation.kept[position] = _Checkpoint({w.block_id: w for w in writes}, is_due)
+        conversation.thin(length)
 
     def _supersede(self, request: Request, conversation: _Conversation) -> None:
         """Put a request's checkpoints in the place of those of its earlier turns."""
         prefixes = self._prefixes
-        reached = max([*conversation.kept, *conversation.stored])
+        reached, hashed = (
+            max([*conversation.kept, *conversation.stored]),
+            prefixes.hashed_length(request),
+        )
+
+        def is_shared(write: Write) -> bool:
+            part = Part(write.group, write.position)
+            return part.end <= hashed and prefixes.key(request, part) == write.key
+
         for earlier in list(self._ended):
             position, block_hash = earlier.anchor
-            is_reached = 0 < position <= min(reached, prefixes.hashed_length(request))
+            is_reached = 0 < position <= min(reached, hashed)
             goes_on = is_reached and prefixes.block_hash(request, position) == block_hash
+            if goes_on:  # A retry or a short turn leaves no checkpoint in its prompt.
+                shared = {
+                    p: c for p, c in earlier.kept.items() if all(map(is_shared, c.writes.values()))
+                }
+                conversation.kept = shared | conversation.kept
             if goes_on or not earlier.kept:
                 self._ended.remove(earlier)
+        conversation.thin(request.num_prompt_tokens)
         position = min(request.num_prompt_tokens - _HEADER_TOKENS, conversation.seen)
         if (position := round_down(position, prefixes.alignment)) > 0:
             conversation.anchor = (position, prefixes.block_hash(request, position))
