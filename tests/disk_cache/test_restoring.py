@@ -122,7 +122,10 @@ def test_a_quantized_cache_comes_back_bit_for_bit(checkpoint, tmp_path, backend,
         *(pytest.param("draft_model", "llama", backend, marks=slow) for backend in SHADERS),
     ],
 )
-def test_a_drafter_drafts_as_it_did_from_memory(checkpoint, tmp_path, kind, name, backend):
+def test_a_drafter_drafts_as_it_did_from_memory(
+    checkpoint, tmp_path, monkeypatch, kind, name, backend
+):
+    monkeypatch.setattr(saving, "_MIN_GAIN", 1)  # A tiny drafter's window saves too few tokens.
     if kind == "mtp":
         options = drafts.options(kind, drafts.save(tmp_path / "head", *drafts.qwen_head()))
     elif kind == "draft_model":
