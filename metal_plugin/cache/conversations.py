@@ -22,7 +22,7 @@ from vllm.v1.request import Request
 _RECENT_REQUESTS = 32
 # Besides fallbacks, superseded checkpoints may take this share of a pool from older conversations.
 _SUPERSEDED_SHARE = 1 / 8
-# This many of the newest fallbacks give way to nothing, since no conversation is sure to return.
+# This many of the newest fallbacks give way to nothing, while evicted conversations do not return.
 _KEPT_FALLBACKS = 2
 # A conversation is thinned to this many checkpoints, which bounds the work of choosing among them.
 MAX_CHECKPOINTS = 32
@@ -106,6 +106,7 @@ class Conversations:
         self._pool: BlockPool = proxy(pool)
         self._by_request: dict[str, Conversation] = {}  # The least recently used comes first.
         self._num_ended = 0
+        self._missed_at = -_RECENT_REQUESTS  # `_num_ended` when an evicted one last returned.
 
     @classmethod
     def of(cls, pool: BlockPool) -> "Conversations":
@@ -130,6 +131,8 @@ class Conversations:
         if turns:
             old = self._by_request.pop(max(turns, key=lambda key: turns[key].prompt_end))
             new.first_prompt_end, new.shared_end = old.first_prompt_end, old.shared_end
+            if hit < old.prompt_end and old.prompt_end in old.checkpoints:
+                self._missed_at = self._num_ended
             is_retry = old.prompt_end == prompt_end
             new.previous_prompt_end = old.previous_prompt_end if is_retry else old.prompt_end
             new.checkpoints = {
@@ -212,8 +215,17 @@ class Conversations:
             ((worth, c, p) for c in conversations for worth, p in c.others()), key=lambda x: x[0]
         )
         fallbacks = [(c, p) for c in conversations for p in c.fallbacks() if with_fallbacks]
-        ranked = [*((c, p) for _, c, p in others), *fallbacks[:-_KEPT_FALLBACKS]]
+        if fallbacks and self._evicted_stay_away():
+            del fallbacks[-_KEPT_FALLBACKS:]
+        ranked = [*((c, p) for _, c, p in others), *fallbacks]
         return next((checkpoint for checkpoint in ranked if self._is_free(*checkpoint)), None)
+
+    def _evicted_stay_away(self) -> bool:
+        """Return whether some recent conversation has been evicted, and none such has returned."""
+        return self._num_ended >= self._missed_at + _RECENT_REQUESTS and any(
+            c.prompt_end in c.checkpoints and not self._states(c, c.prompt_end)
+            for c in self._by_request.values()
+        )
 
     def _demote(self, conversation: Conversation, positions: Collection[int]) -> int:
         """Give up these checkpoints, and return how many blocks that moves.

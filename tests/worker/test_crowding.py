@@ -13,7 +13,7 @@ from tests.support.engine import engine, prompt
 from tests.support.scheduling import Server, started_core
 
 KEYS = 3 * 20_000  # The tokens of three conversations.
-STEP, WINDOW = 2048, 2048
+STEP = 2048
 
 
 @cache
@@ -24,10 +24,10 @@ def core(drafts, name="Qwen3.5-27B"):
 
 @pytest.fixture(params=[False, True], ids=["plain", "dflash"])
 def server(request):
-    """Makes a server whose pool is `ratio` times the keys and values, a drafter's among them."""
+    """Makes a server whose pool is `ratio` times the model's keys and values."""
 
     def make(ratio, **options):
-        return Server(core(request.param), ratio * (KEYS + 3 * WINDOW * request.param), **options)
+        return Server(core(request.param), ratio * KEYS, **options)
 
     return make
 
@@ -56,6 +56,11 @@ def test_three_conversations_hit_in_a_pool_of_one_and_a_half_times_their_keys(
     running = server(1.5, shared=at_once)
     prompts = [running.text(first) for _ in range(3)]
     assert running.converse(prompts, turns, message, reply, at_once, keeps_replies) >= 0.85
+
+
+def test_in_a_full_pool_they_soon_stop_evicting_each_other(server):
+    running = filled(server(1.5), turns=2)
+    assert running.converse([running.text(19_500) for _ in range(3)], 10, 50, 30) >= 0.85
 
 
 def test_in_vllms_own_order_they_hit_nothing(server):
