@@ -1,9 +1,24 @@
 """Decides whether a worker that has released its memory may take it again."""
 
+from dataclasses import replace
+
 from vllm.config import CacheConfig
 
 from metal_plugin.memory.device import Device, gib
 from metal_plugin.memory.plan import HEADROOM, Plan
+
+# The system may take a moment to count the GPU's freed buffers as free memory.
+JUST_RELEASED_SECONDS = 2.0
+
+
+def with_own_memory(device: Device, plan: Plan, released_for: float) -> Device:
+    """Count a plan that was released only just now as free, whatever the system says.
+
+    So a request that races the release is served, as it would have been a moment earlier.
+    """
+    if released_for >= JUST_RELEASED_SECONDS:
+        return device
+    return replace(device, free=max(device.free, plan.total))
 
 
 def shortfall(plan: Plan, at_start: Device, now: Device, cache_config: CacheConfig) -> str | None:

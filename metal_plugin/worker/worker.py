@@ -37,7 +37,7 @@ from metal_plugin.tuning.tuner import USABLE_SECONDS, model_contests, tune
 from metal_plugin.worker.backends import check_pool, checked_backend
 from metal_plugin.worker.executor import PlannedSettings, planned_settings
 from metal_plugin.worker.failures import let_requests_fail
-from metal_plugin.worker.idle import shortfall
+from metal_plugin.worker.idle import shortfall, with_own_memory
 from metal_plugin.worker.model_runner import MetalModelRunner
 from metal_plugin.worker.pipeline_runner import PipelineModelRunner
 from metal_plugin.worker.planning import apply_plan, memory_claim, plan_without_cache, start_plan
@@ -267,6 +267,7 @@ class MetalWorker(WorkerBase):
         if self._wired:
             unwire()
         self._wired, self._is_released, self._is_unwired = 0, True, True
+        self._released_at = time.monotonic()
         logger.info("Idle: released %s until the next request", gib(self.plan.total))
 
     def is_released(self) -> bool:
@@ -282,7 +283,9 @@ class MetalWorker(WorkerBase):
             return _obstacle(FILES_CHANGED, one_line(error))
         with self._claim.planning():
             self._claim.count_allocated()
-            self._device_facts = worker_device(self.vllm_config)
+            facts = worker_device(self.vllm_config)
+            released_for = time.monotonic() - self._released_at
+            self._device_facts = with_own_memory(facts, self.plan, released_for)
             device = self._claim.beside_others(self._device_facts)
             if reason := shortfall(self.plan, self._device_at_start, device, self.cache_config):
                 return _obstacle(NO_ROOM, f"Its plan no longer fits: {reason}")
@@ -305,7 +308,12 @@ class MetalWorker(WorkerBase):
     # Calls that may come at any time, awake or asleep
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
-        return self._lora_manager().add_lora(lora_request)
+        try:
+            return self._lora_manager().add_lora(lora_request)
+        finally:
+            if self.residency.loaded is None:  # MLX would keep the buffers that checked it.
+                mx.synchronize()
+                mx.clear_cache()
 
     def remove_lora(self, lora_id: int) -> bool:
         return self._lora_manager().remove_lora(lora_id)

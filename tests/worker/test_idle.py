@@ -48,11 +48,16 @@ def release(running):
     running.core.resume_scheduler()
 
 
+def held(worker):
+    stats = worker.memory_stats()
+    return stats["active"] + stats["cached"] - worker._foreign_bytes
+
+
 def assert_wakes_the_same(running, answer):
     expected, layers, worker = answer(), running.runner.loaded.layers, running.worker
     release(running)
-    stats = worker.memory_stats()
-    assert stats["active"] + stats["cached"] - worker._foreign_bytes < 0.01 * worker.plan.total
+    # All of a tiny model's weights can be under 1% of its plan.
+    assert held(worker) < min(0.01 * worker.plan.total, 0.1 * worker.plan.weights)
     with ExitStack() as stack:
         spies = [stack.enter_context(mock.patch(f"metal_plugin.{name}")) for name in REPEATS]
         for kind in (DummyRun, Reference):
@@ -81,6 +86,10 @@ def test_a_quantized_model_with_an_adapter(checkpoint, tmp_path):
             return plain, adapted
 
         assert_wakes_the_same(running, answer)
+        release(running)
+        before = held(running.worker)
+        running.worker.add_lora(LoRARequest("another", 2, adapter.lora_path))
+        assert held(running.worker) <= before
 
 
 def test_a_model_with_images(tmp_path):
@@ -157,6 +166,18 @@ def test_claims_wiring_changed_files_and_manual_sleep(checkpoint, tmp_path, monk
         code, message = worker.reserve_memory()
         other.withdraw()
         assert code == "insufficient_memory" and "no longer fits" in message and not claimed()
+
+        with monkeypatch.context() as patch:
+            crowded = replace(worker._device_facts, free=0)
+            patch.setattr("metal_plugin.worker.worker.worker_device", lambda _: crowded)
+            patch.setattr(worker.cache_config, "kv_cache_memory_bytes", None)
+            patch.setattr(worker.cache_config, "num_gpu_blocks_override", None)
+            patch.setattr(worker.cache_config, "gpu_memory_utilization", None)
+            patch.setattr("metal_plugin.worker.idle.JUST_RELEASED_SECONDS", 0)
+            assert "0.00 GiB is free" in worker.reserve_memory()[1]
+            patch.setattr("metal_plugin.worker.idle.JUST_RELEASED_SECONDS", 1000)
+            assert worker.reserve_memory() is None
+        release(running)
 
         (file := folder / "model.safetensors").rename(tmp_path / "kept")
         assert worker.reserve_memory()[0] == "model_files_changed"
