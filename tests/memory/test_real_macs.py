@@ -18,9 +18,11 @@ from metal_plugin.backend import Backend
 from metal_plugin.cache.defaults import fit_block_size
 from metal_plugin.cache.specs import LAYOUT
 from metal_plugin.cli import doctor
+from metal_plugin.features import enabled_features
 from metal_plugin.memory import device, macos
 from metal_plugin.memory.device import GIB, typical_mac
 from metal_plugin.options import PLAN_ONLY
+from metal_plugin.platform.auto_draft import choose_drafts
 from metal_plugin.worker import planning
 from tests.support import dry, replay
 from tests.support.real_shapes import MODELS
@@ -105,6 +107,9 @@ def engine_config(name, folder):
 def server_plan(name, folder):
     vllm_config = engine_config(name, folder)
     profile = server_profile(name, vllm_config)
+    assert choose_drafts(vllm_config, backend=Backend.METAL).method == "ngram"
+    for feature in enabled_features(vllm_config):
+        profile = feature.add_memory_needs(profile)
     vllm_config.cache_config.kv_cache_layout = LAYOUT
     fit_block_size(profile.layers, vllm_config)
     return asdict(planning.apply_plan(profile, Backend.METAL, device.read_device(), vllm_config)[0])

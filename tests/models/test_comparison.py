@@ -175,6 +175,7 @@ def test_rewinding_is_told_from_rounding(monkeypatch, errors):
     assert errors[-1] < 0.05
     store_state = Rewinder.store_state
     monkeypatch.setattr(Rewinder, "store_state", lambda self, span, _: store_state(self, span, 3))
+    model.findings.clear()
     with pytest.raises(ValueError, match="cannot rewind"):
         enable_rewinding(model)
 
