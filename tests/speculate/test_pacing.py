@@ -214,3 +214,10 @@ def test_one_copy_does_not_hold_up_a_large_batch():
     copies = {0: forecast(0.99, 15)}
     counts = [pacer.plan([(1000, 1)] * n, copies, {}).copies.get(0, 0) for n in (1, 4, 16)]
     assert counts[0] == 15 and 15 > counts[1] > counts[2] and counts[2] <= 2
+
+
+def test_a_large_batch_copies_only_when_most_of_it_gains():
+    pacer, spans = Pacer(MACHINES["line"].table(), False, 0, False), [(1000, 1)] * 16
+    few, every = (dict.fromkeys(range(n), forecast(0.95, 15)) for n in (4, 16))
+    assert not pacer.plan(spans, few, {}).copies
+    assert pacer.plan(spans, every, {}).copies == dict.fromkeys(range(16), 2)

@@ -3,6 +3,7 @@
 A plan's tokens are a power mean of its requests' expected tokens. For a few requests that is nearly
 the geometric mean, so one may draft as far as it gains a larger share of its speed than the others
 lose together. For many it is the harmonic mean, so that a few long copies cannot hold up a batch.
+With no drafter, most requests have nothing to gain, so the slowest of them weigh more still.
 """
 
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ _PLAIN_TRIAL_STEPS = 3  # It takes this many steps without drafts to time one th
 _FIRST_PLAIN_STEPS = 6  # An engine's first decodes time the step that drafts have to beat.
 _OVERLAPPED_SAMPLES = 8  # Of a run of overlapped steps, this many count, then one in this many.
 _LARGE_BATCH = 16  # From this many requests on, the mean of their tokens is harmonic.
+_LARGE_COPYING_BATCH, _MAX_COPYING_POWER = 8, 4  # With no drafter: the same size, and a cap.
 
 Spans = Sequence[tuple[int, int]]  # The context and the query length of each span of a step.
 Forecasts = dict[int, Forecast]  # These are keyed by the index of a span.
@@ -77,20 +79,22 @@ class Pacer:
         `copies` and `drafts` have what each span could take from either source.
         """
         self._trial_loss = 0.0
-        room = MAX_ROWS - sum(query_len for _, query_len in spans)
-        if room <= 0 or self._num_plain_left or not (copies or drafts):
+        if not _free_rows(spans) or self._num_plain_left or not (copies or drafts):
             return Plan({}, {})
         plain = load_of(spans)
+        power = min(1, len(spans) / _LARGE_BATCH) ** 3
+        if not drafts:
+            power = min(_MAX_COPYING_POWER, (len(spans) / _LARGE_COPYING_BATCH) ** 3)
         series = []
         if copies:
-            series.append(self._options(spans, plain, room, copies, {}))
+            series.append(self._options(spans, plain, power, copies, {}))
         better = {
             span: copy
             for span, copy in copies.items()
             if span not in drafts or copy.expected.sum() > drafts[span].expected.sum()
         }
         if drafts := {span: own for span, own in drafts.items() if span not in better}:
-            series.append(self._options(spans, plain, room, better, drafts))
+            series.append(self._options(spans, plain, power, better, drafts))
 
         loads = np.concatenate([plain[None], *(options.loads for options in series)])
         tokens, hoped = np.concatenate([[[1], [1]], *(each.tokens for each in series)], axis=1)
@@ -153,16 +157,18 @@ class Pacer:
         self._settled_at = now
 
     def _options(
-        self, spans: Spans, plain: np.ndarray, room: int, copies: Forecasts, drafts: Forecasts
+        self, spans: Spans, plain: np.ndarray, power: float, copies: Forecasts, drafts: Forecasts
     ) -> _Options:
-        """Return the plans that add these drafts one by one, the most valuable first."""
-        forecasts = copies | drafts
+        """Return the plans that add these drafts one by one, the most valuable first.
+
+        Their tokens are the power mean whose exponent is minus `power`.
+        """
+        forecasts, room = copies | drafts, _free_rows(spans)
         counts = [len(forecast.expected) for forecast in forecasts.values()]
         chances = np.concatenate(list(forecasts.values()), axis=1)
         owners, starts = np.repeat(np.arange(len(counts)), counts), np.cumsum([0, *counts])
         earlier = chances.cumsum(axis=1) - chances
         earlier -= earlier[:, starts[owners]]
-        power = min(1, len(spans) / _LARGE_BATCH) ** 3
         gains = (1 + earlier) ** -power - (1 + earlier + chances) ** -power
         order = np.argsort(-gains[0].round(9), kind="stable")[:room]
         owners = owners[order]
@@ -211,6 +217,10 @@ class Pacer:
             return best
         self._trial_loss = float(loss)
         return index
+
+
+def _free_rows(spans: Spans) -> int:
+    return max(0, MAX_ROWS - sum(query_len for _, query_len in spans))
 
 
 def _best(values: np.ndarray) -> int:
