@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 import httpx
+import numpy as np
 import psutil
 import pytest
 
@@ -30,7 +31,8 @@ KEY = {"Authorization": "Bearer none"}
 @pytest.fixture(scope="module")
 def server(checkpoint):
     flags = ("--dtype=float32", "--max-model-len=512", f"--kv-cache-memory-bytes={POOL}")
-    flags += ("--tokenizer", SMOL, "--api-key=none", *idle_flags(IDLE_SECONDS))
+    flags += ("--tokenizer", SMOL, "--api-key=none", "--no-log-error-stack")
+    flags += idle_flags(IDLE_SECONDS)
     folder = checkpoint("qwen3_5", vocab_size=49152)
     # The development mode only adds the routes of vLLM's own sleep.
     variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
@@ -118,19 +120,20 @@ def test_200_cycles_with_requests_racing_each_edge(server, record_property):
             memory = vitals(server)[1]
             held.append(memory["active"] + memory["cached"])
             assert held[-1] < 0.01 * POOL and not memory["wired"]  # The plan is larger still.
-            rss.append(sum(process.memory_info().rss for process in processes) / 2**20)
+            rss.append([process.memory_info().rss / 2**20 for process in processes])
             race(0, rng.uniform(0, 0.02), rng.uniform(0, 0.1))
-            time.sleep(rng.uniform(0.8, 1.8) * IDLE_SECONDS)
+            time.sleep(rng.uniform(0, 1.6) * IDLE_SECONDS)
             met[vitals(server)[0]] += 1
             race(0)
-    growth = median(rss[-40:]) - median(rss[20:60])
+    by_stretch = np.median(np.reshape(rss, (10, -1, len(processes))), axis=1)
+    growth = by_stretch[-1].sum() - by_stretch[2].sum()
     woke = list(map(float, re.findall(r"Woke in (\S+) s", server.log)))
     record_property("most bytes held", max(held))
-    record_property("RSS in MiB", [round(median(rss[i : i + 20])) for i in range(0, CYCLES, 20)])
+    record_property("RSS in MiB, by process", by_stretch.T.round().astype(int).tolist())
     record_property("states just before the racing request", dict(met))
     record_property("wakings", f"{len(woke)}, median {median(woke)} s, at most {max(woke)} s")
     assert len(woke) >= CYCLES and met["awake"] and len(met) > 1
-    assert growth < 0.01 * rss[0]
+    assert growth < 0.01 * sum(rss[0])
 
 
 def test_a_stream_gets_keep_alives_and_the_disk_cache_while_it_wakes(checkpoint, tmp_path):
