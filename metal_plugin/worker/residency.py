@@ -123,6 +123,9 @@ class Residency:
             self.loaded = None
             for feature in self.features:
                 feature.release()
+            # Building a module splits MLX's global key lazily, and that graph would grow with
+            # every waking.
+            mx.eval(mx.random.state[0])
 
     def _allocate_pool(self) -> None:
         self.require_loaded().pool = pool = self._make_pool()

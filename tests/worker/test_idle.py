@@ -1,5 +1,6 @@
 """Idle release in the worker: what is freed, what waking leaves out, and when it is refused."""
 
+import io
 import os
 import shutil
 from contextlib import ExitStack
@@ -58,6 +59,8 @@ def assert_wakes_the_same(running, answer):
     release(running)
     # All of a tiny model's weights can be under 1% of its plan.
     assert held(worker) < min(0.01 * worker.plan.total, 0.1 * worker.plan.weights)
+    mx.export_to_dot(graph := io.StringIO(), mx.random.state[0])
+    assert "RandomBits" not in graph.getvalue()
     with ExitStack() as stack:
         spies = [stack.enter_context(mock.patch(f"metal_plugin.{name}")) for name in REPEATS]
         for kind in (DummyRun, Reference):
