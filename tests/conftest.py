@@ -6,6 +6,7 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
+from tests.slow import SLOW
 from tests.support import tiny
 
 pytest.register_assert_rewrite("tests.census", "tests.parallel.census", "tests.soak", "tests.stops")
@@ -22,40 +23,6 @@ _UNCOMPILED = (
     *("test_settings", "test_transformers_census", "test_warm_turns", "test_tuner"),
     *("test_fused_layers", "test_prefill", "test_mutations", "test_sharing"),
     *("test_restoring", "test_wrong_hits", "test_saving"),
-)
-# A test whose id matches one of these gets the `slow` marker. Each either takes long, or is a
-# second variant of a test that always runs.
-_SLOW = (
-    r"test_serve\.py::.*portable",
-    r"test_long_conversations_stay_cached_with_no_flags",
-    r"test_sampled_tokens_follow_the_targets_distribution",
-    r"test_greedy_output_is_mlx_lms\[(draft_model.*emulated|.*gpt_oss-portable|.*gemma4)",
-    r"test_greedy_output_is_mlx_lms\[(mtp|ngram).*portable",
-    r"test_the_same_memory_holds_more_tokens",
-    r"test_nothing_is_retained_from_step_to_step",
-    r"test_other_kinds_of_cache.*(portable|kimi_linear|deepseek_v32)",
-    r"test_attention\[(4-bit-\w+|8-bit|512|\d+-f16|256-f32|96-bf16)-emulated",
-    r"(test_family|test_dtype_is_honoured|test_gemma_drafts_are_mlx_vlms)\[.*portable",
-    r"test_a_family_at_4_bits_in_bfloat16_stays_on_the_paged_tier\[(?!qwen3_5)",
-    r"(test_qwen_drafts_are_mlx_vlms|test_a_hybrid_under_other_flags)\[.*portable",
-    r"(test_sleep_releases_the_memory|test_the_pool_takes_its_budget)\w*\[.*portable",
-    r"test_gemma_drafts_are_mlx_vlms\[False",
-    r"test_64_streams_of_top_p_stay_within_the_plan\[0.5",
-    r"test_a_page_beyond_four_gigabytes",
-    r"test_clients_that_give_up_on_a_sleeping_server_leave_it_alive",
-    r"test_every_limit_over_http",
-    r"test_divided_models_match_whole_ones",
-    r"test_over_a_quantized_base",
-    r"test_mlx_lms_format\[qwen3_5_moe",
-    r"test_16_requests_on_one_cached_prefix_stay_within_the_plan\[emulated",
-    r"test_only_the_agent_reuses_a_cache_and_the_pool_is_enough",
-    r"test_the_report_of_a_tiny_model",
-    r"test_a_plain_llm_gets_no_warning",
-    r"test_help_and_other_commands_work_and_import_no_mlx",
-    r"test_a_broken_mlx_ends_start_up",
-    r"test_peak_memory_grows_no_faster_than_the_context",
-    r"test_the_override_in_the_docs_installs",
-    r"test_300_shards_load",
 )
 
 
@@ -99,7 +66,7 @@ def pytest_collection_modifyitems(config, items):
     """Mark the slow tests, and deselect the long checks that `-m` does not name."""
     unwanted, kept, deselected = _LONG - _requested_checks(config), [], []
     for item in items:
-        if re.search("|".join(_SLOW), item.nodeid):
+        if re.search("|".join(SLOW), item.nodeid):
             item.add_marker(pytest.mark.slow)
         is_unwanted = any(marker.name in unwanted for marker in item.iter_markers())
         (deselected if is_unwanted else kept).append(item)
