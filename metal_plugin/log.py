@@ -15,3 +15,8 @@ def one_line(error: Exception) -> str:
             [*map(str, first["loc"][:1]), first["msg"].removeprefix("Value error, ")]
         )
     return re.sub(r"\s*\n\s*", " ", message).strip()
+
+
+def printable(text: str) -> str:
+    """Escape whatever would reach a terminal as a line break or a control sequence."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

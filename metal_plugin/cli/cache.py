@@ -9,6 +9,7 @@ from pathlib import Path
 
 from metal_plugin.disk_store.contents import Model, clear, list_models
 from metal_plugin.disk_store.folder import UnusableFolder, default_folder
+from metal_plugin.log import printable
 
 FORMAT_VERSION = 1  # Raise this when a documented key is removed, or changes its meaning.
 
@@ -84,16 +85,16 @@ def _as_json(folder: Path, models: list[Model]) -> dict[str, object]:
 
 def _as_line(model: Model) -> str:
     name = "(unfinished, damaged or of another release)" if model.name is None else model.name
-    # A name must not reach the terminal as a line break or an escape sequence.
-    name = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
     used = time.strftime("%Y-%m-%d %H:%M", time.localtime(model.used // 10**9))
-    return f"{model.id:<18}{model.entries:>9,}{_as_size(model.size):>12}  {used:<18}{name}"
+    return (
+        f"{model.id:<18}{model.entries:>9,}{as_size(model.size):>12}  {used:<18}{printable(name)}"
+    )
 
 
 def _total(models: list[Model]) -> str:
     entries, size = sum(model.entries for model in models), sum(model.size for model in models)
-    return f"{entries:,} {'entry' if entries == 1 else 'entries'} ({_as_size(size)})"
+    return f"{entries:,} {'entry' if entries == 1 else 'entries'} ({as_size(size)})"
 
 
-def _as_size(size: int) -> str:
+def as_size(size: int) -> str:
     return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -6,9 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
-
-from metal_plugin.models.configs import Config
+from typing import Any, NamedTuple
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -54,7 +52,7 @@ def read_text(file: Path) -> str:
         raise ValueError(f"{file} is not UTF-8 ({error}). Save it as UTF-8.") from None
 
 
-def read_json(file: Path, any_encoding: bool = False) -> Config:
+def read_json(file: Path, any_encoding: bool = False) -> dict[str, Any]:
     """Return a file's JSON object. `any_encoding` is for files that transformers never reads."""
     check_downloaded(file)
     content = file.read_bytes() if any_encoding else read_text(file)
@@ -70,7 +68,7 @@ def read_json(file: Path, any_encoding: bool = False) -> Config:
     return parsed
 
 
-def check_values(source: object, config: Config, kinds: ValueKinds) -> None:
+def check_values(source: object, config: dict[str, Any], kinds: ValueKinds) -> None:
     """Refuse a value of the wrong kind, such as a quoted number. Any value may be null."""
     for key, value in _leaves(config):
         if re.fullmatch(kinds.integers, key):
