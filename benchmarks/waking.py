@@ -36,15 +36,18 @@ def main(model=SMOL):
         assert llm.collective_rpc("reserve_memory") == [None]
         llm.collective_rpc("restore_memory")
 
-    reads, wakings = [], []
+    (pool,) = llm.collective_rpc(lambda worker: worker.plan.pool)
+    reads, fills, wakings = [], [], []
     for _ in range(ROUNDS):
         llm.collective_rpc("release_memory")  # No request has run, so no cache needs emptying.
         reads.append(timed(lambda: load_model(Path(folder))))
+        fills.append(timed(lambda: mx.eval(mx.zeros((pool >> 20, 1 << 18), mx.uint32))))
         mx.clear_cache()
         wakings.append(timed(wake))
     read, waking = median(reads), median(wakings)
     print(f"{read:5.2f} s  mlx-lm reads the weights")
-    print(f"{waking:5.2f} s  waking, with the default plan's pool")
+    print(f"{median(fills):5.2f} s  MLX fills {pool / 2**30:.1f} GiB of new memory with zeros")
+    print(f"{waking:5.2f} s  waking, with the default plan's pool of that size")
     return 0 if waking <= read + ALLOWANCE else f"Waking took over {ALLOWANCE} s more than that."
 
 

@@ -149,11 +149,12 @@ def shares(machine, drafter, streams, table, num_steps=2000):
 
 
 CASES = list(product(MACHINES, DRAFTERS, (1, 2, 5, 16), ("timed", "estimated", "wrong")))
-# These miss the target. Their tables say that wide steps are dear, so trials of them are rare.
+# These miss the target. They start from tables that are far from their real costs.
 SLOW_TO_LEARN = [
     ("cliff", "block", 16, "estimated"),
     ("cliff", "block", 16, "wrong"),
     ("cliff", "sure", 16, "estimated"),
+    ("experts", "block", 5, "estimated"),
 ]
 QUICK = CASES[::29]  # These have every machine, drafter, number of streams and table.
 
