@@ -6,12 +6,10 @@ import platform
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
-from typing import cast
 
-from metal_plugin.backend import VARIABLE, Backend, is_active, selected_backend
-from metal_plugin.cli.report import DeviceFacts, Report, as_text
+from metal_plugin.backend import VARIABLE, is_active, selected_backend
+from metal_plugin.cli.report import Report, as_text
 from metal_plugin.platform.install import check_install
 
 _PACKAGES = ("metal-plugin", "vllm", "mlx", "mlx-lm", "torch", "transformers")
@@ -78,62 +76,12 @@ def _shaders() -> str:
 
 
 def _plan(model: str, mac: int | None, report: Report, tuning_action: str | None = None) -> str:
-    """Make the plan that the server would, from sketches in place of the loaded weights."""
     from vllm import EngineArgs
 
-    from metal_plugin.cache.defaults import fit_block_size
-    from metal_plugin.cache.specs import LAYOUT
-    from metal_plugin.cli.tuning import report_tuning
-    from metal_plugin.features import enabled_features, model_loader
-    from metal_plugin.kernels.tuning import UNTUNED
+    from metal_plugin.cli.planning import report_plan
     from metal_plugin.memory.claims import MemoryClaim
     from metal_plugin.memory.device import read_device, typical_mac
-    from metal_plugin.memory.plan import AGENT_CONTEXT
-    from metal_plugin.options import PLAN_ONLY
-    from metal_plugin.platform.auto_draft import choose_drafts
-    from metal_plugin.worker.draft_room import has_draft_room
-    from metal_plugin.worker.planning import (
-        apply_plan,
-        plan_warnings,
-        plan_without_cache,
-        sketch_profile,
-    )
 
     device = typical_mac(mac) if mac else MemoryClaim().beside_others(read_device())
-    report["device"] = cast(DeviceFacts, asdict(device))
-    vllm_config = EngineArgs(model, additional_config={PLAN_ONLY: True}).create_engine_config()
-    backend = Backend.METAL if mac else selected_backend()
-    choice = choose_drafts(vllm_config, device, backend)
-    report["notes"] += filter(None, [choice.warning])
-    features = enabled_features(vllm_config)
-    loader = model_loader(features, vllm_config)
-    profile = sketch_profile(features, loader)
-    if profile.layers:
-        vllm_config.cache_config.kv_cache_layout = LAYOUT
-        fit_block_size(profile.layers, vllm_config)
-        tuning = UNTUNED if mac else report_tuning(loader, tuning_action, report)
-        plan, _ = apply_plan(profile, backend, device, vllm_config, tuning=tuning)
-    else:
-        plan = plan_without_cache(profile, device, vllm_config)
-    if tuning_action and "tuning" not in report:
-        report["notes"].append(
-            "--tuning has no effect, since this model and backend have no choices."
-        )
-    report["plan"] = asdict(plan)
-    report["drafting"] = {"method": choice.method, "model": choice.model, "detail": choice.detail}
-    if choice.method and not has_draft_room(vllm_config):
-        why = "the context needs their memory"
-        why = why if profile.draft_rows else "the model's recurrent state cannot be rewound"
-        report["drafting"] = {"method": None, "model": None, "detail": f"off, since {why}"}
-    report["notes"] += plan_warnings(plan, device)
-    model_config = vllm_config.model_config
-    can_chat = model_config.runner_type == "generate" and not model_config.is_encoder_decoder
-    if can_chat and plan.context < AGENT_CONTEXT:
-        fix = "a smaller model, or pass --kv-cache-dtype int8_affine"
-        if plan.context == model_config.max_model_len:
-            fix = "a model with a longer one"
-        report["notes"].append(
-            f"A context of {plan.context:,} tokens is too short for a coding agent, whose first "
-            f"prompt alone has 14,000. It needs {AGENT_CONTEXT:,}. For that, choose {fix}."
-        )
+    report_plan(EngineArgs(model), device, report, tuning_action, is_other_mac=bool(mac))
     return f"{model} fits {device.name}"
