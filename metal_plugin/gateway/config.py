@@ -108,7 +108,7 @@ def _name(name: object) -> str:
 def _split_flags(name: str, text: str) -> tuple[str, ...]:
     """Split flags as a shell would, and refuse those that belong to the front."""
     try:
-        words = shlex.split(text.replace("\\\n", " "))
+        words = shlex.split(text.replace("\\\n", " ").replace("\N{NO-BREAK SPACE}", " "))
     except ValueError:
         raise ValueError(f"The flags of {name!r} have an unmatched quote. Close it.") from None
     for index, word in enumerate(words):
