@@ -21,9 +21,10 @@ def register_models() -> None:
     """Let vLLM's front end accept the checkpoints that mlx-lm loads, and our KV formats."""
     if is_active():
         from metal_plugin.platform.cache_dtypes import register_cache_dtypes
-        from metal_plugin.platform.quiet import hide_budget_warnings
+        from metal_plugin.platform.quiet import hide_budget_warnings, hide_routes
         from metal_plugin.platform.registry import register_config_parser
 
         register_config_parser()
         register_cache_dtypes()
         hide_budget_warnings()
+        hide_routes()

@@ -19,6 +19,7 @@ from metal_plugin.platform.auto_draft import draft_if_asked
 from metal_plugin.platform.eos import add_eos_ids
 from metal_plugin.platform.flags import refuse_unsupported_flags
 from metal_plugin.platform.folders import check_generation_config, check_vocabulary
+from metal_plugin.platform.process import explain_engine_start
 
 
 def check_and_update_model_config(vllm_config: VllmConfig) -> None:
@@ -36,6 +37,7 @@ def check_and_update_model_config(vllm_config: VllmConfig) -> None:
     # Unless the user chose a length, have vLLM fit it to the pool instead of failing to start.
     if model_config.original_max_model_len is None:
         model_config.original_max_model_len = -1
+    explain_engine_start()
 
 
 def _enlarge_command_buffers(vllm_config: VllmConfig) -> None:

@@ -5,10 +5,14 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 
+from vllm import envs
+
 from metal_plugin import upstream
+from metal_plugin.log import logger
 
 # These messages of each logger are dropped. They are about devices and compilers that are not in
 # use, or about the cache's size, which the plan's own line gives.
@@ -38,6 +42,26 @@ def prepare_process() -> None:
     if multiprocessing.current_process().name.startswith(("EngineCore", "VllmWorker")):
         threading.Thread(target=_exit_with_parent, name="parent watch", daemon=True).start()
         threading.excepthook = _exit_with_socket_thread
+    _explain_imports()
+
+
+def _is_serve_command() -> bool:
+    """Return whether this is the process of `vllm serve` itself. Its children get its arguments."""
+    return sys.argv[1:2] == ["serve"] and multiprocessing.current_process().name == "MainProcess"
+
+
+def _explain_imports() -> None:
+    """Say why `vllm serve` is silent at first. vLLM sets up its log only after its imports."""
+    is_plain = not any(word.startswith(("-h", "--help", "--log")) for word in sys.argv)
+    if _is_serve_command() and is_plain and envs.VLLM_LOGGING_LEVEL == "INFO":
+        print("Importing vLLM, torch and transformers, which takes a while.", flush=True)
+
+
+@functools.cache
+def explain_engine_start() -> None:
+    """Say why `vllm serve` is silent once it has checked its config."""
+    if _is_serve_command():
+        logger.info("Starting the engine. Its process first imports the same libraries again.")
 
 
 def interrupt_start_up() -> None:

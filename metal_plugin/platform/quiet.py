@@ -19,6 +19,17 @@ def _is_useful(record: logging.LogRecord) -> bool:
     return not (is_of_drafts and any(words in message for words in _BUDGET_WARNINGS))
 
 
+def hide_routes() -> None:
+    """Leave the server's list of routes to the debug level. It would bury the address."""
+    launcher = logging.getLogger("vllm.entrypoints.launchers.launcher")
+    launcher.addFilter(
+        lambda record: (
+            launcher.isEnabledFor(logging.DEBUG)
+            or not str(record.msg).startswith(("Available routes", "Route: "))
+        )
+    )
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """Log nothing during a trial, whose outcome the caller reports."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -165,6 +166,98 @@ def test_a_refused_stream_has_its_real_status(server):
         respond(server, True, [QUESTION], **huge)
     with pytest.raises(anthropic.BadRequestError, match="must fit in 64 bits"):
         message(server, True, [QUESTION], **huge)
+
+
+def test_start_up_ends_with_a_command_that_works(server):
+    start_up = server.log.partition("HTTP/1.1")[0]
+    assert "Route: " not in start_up and start_up.count("Importing vLLM") == 1
+    assert start_up.index("Starting the engine") < start_up.index("Loaded ")
+    block = start_up.partition("Application startup complete")[2]
+    assert f"Address  {server.url}\n" in block and "Context  4,096 tokens\n" in block
+    curl, url, _, body = shlex.split(re.search("Try +(.*)", block)[1])
+    assert curl == "curl" and httpx.post(url, json=json.loads(body)).json()["choices"]
+
+
+def test_an_effort_that_the_template_lacks_is_served(server):
+    assert chat(server, False, [QUESTION], reasoning_effort="max").finish_reason == "tool_calls"
+    assert respond(server, False, [QUESTION], reasoning={"effort": "minimal"}).output
+    assert message(server, False, [QUESTION], output_config={"effort": "high"}).content
+
+
+def test_thinking_is_kept_if_the_client_asks(server):
+    def count(**fields):
+        turns = [QUESTION, {"role": "assistant", "content": [thought]}, QUESTION]
+        reply = server.anthropic.messages.count_tokens(
+            model=server.model, messages=turns, extra_body=fields
+        )
+        return reply.input_tokens
+
+    thought = {"type": "thinking", "thinking": "Hm.", "signature": "-"}
+    edits = [{"type": "clear_thinking_20251015", "keep": "all"}]
+    assert count(context_management={"edits": edits}) - count() == len(["<think>", *"Hm.", "</>"])
+
+
+def test_a_tools_image_is_noted_and_the_users_is_refused(server):
+    url = "data:image/png;base64,AAAA"
+
+    image = {"type": "image_url", "image_url": {"url": url}}
+    call = chat(server, False, [QUESTION]).message
+    content = [{"type": "text", "text": RESULT}, image]
+    result = {"role": "tool", "tool_call_id": call.tool_calls[0].id, "content": content}
+    turns = [QUESTION, call.model_dump(exclude_none=True), result]
+    assert chat(server, False, turns).message.content == ANSWER
+    with pytest.raises(openai.BadRequestError, match="not a multimodal model"):
+        chat(server, False, [{"role": "user", "content": content}])
+
+    content = [
+        {"type": "input_text", "text": RESULT},
+        {"type": "input_image", "image_url": url, "detail": "auto"},
+    ]
+    _, call = respond(server, False, [QUESTION]).output
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": content}
+    assert respond(server, True, [QUESTION, call, result]).output_text == ANSWER
+    with pytest.raises(openai.BadRequestError, match="not a multimodal model"):
+        respond(server, True, [{"role": "user", "content": content}])
+
+    image = {"type": "image", "source": {"type": "url", "url": url}}
+    content = [{"type": "text", "text": RESULT}, image]
+    call = message(server, False, [QUESTION]).content
+    result = {"type": "tool_result", "tool_use_id": call[-1].id, "content": content}
+    turns = [
+        QUESTION,
+        {"role": "assistant", "content": call},
+        {"role": "user", "content": [result]},
+    ]
+    assert message(server, True, turns).content[-1].text == ANSWER
+    with pytest.raises(anthropic.BadRequestError, match="not a multimodal model"):
+        message(server, True, [{"role": "user", "content": content}])
+
+
+# vLLM words the error differently for a full context, for more tokens, and for far more text.
+@pytest.mark.parametrize("excess", [0, 1, 100_000])
+def test_an_overflow_fails_a_stream_of_responses_with_its_code(server, excess):
+    empty = respond(server, False, [{"role": "user", "content": "x"}]).usage.input_tokens - 1
+    turns = [{"role": "user", "content": "x" * (4096 - empty + excess)}]
+    response = respond(server, True, turns)
+    assert (response.status, response.error.code) == ("failed", "context_length_exceeded")
+    assert "4096" in response.error.message
+    with pytest.raises(openai.BadRequestError, match="4096"):
+        respond(server, False, turns)
+
+
+def test_codex_is_interrupted_once_for_each_overflow(server):
+    def send(text, kind="turn"):
+        metadata = json.dumps({"request_kind": kind, "turn_id": "7"})
+        turns, headers = [{"role": "user", "content": text}], {"x-codex-turn-metadata": metadata}
+        return respond(server, True, turns, extra_headers=headers)
+
+    long = "x" * 5000
+    first = send(long)
+    assert (first.incomplete_details.reason, first.usage.total_tokens) == ("interrupted", 4096)
+    assert send(long, "compaction").status == "failed"
+    assert send("Hi", "compaction").status == "completed"
+    assert send(long).status == "failed"  # The compaction did not help.
+    assert [send(text).status for text in ("Hi", long)] == ["completed", "incomplete"]
 
 
 def test_a_stalled_engine_gives_keep_alives_that_the_sdks_accept(server):

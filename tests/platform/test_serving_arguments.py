@@ -16,7 +16,10 @@ from tests.support.server import environment
 
 OURS = [
     f"metal_plugin.platform.serving.{name}"
-    for name in ("bodies.Bodies", "adapters.Adapters", "streams.Streams", "vitals.Vitals")
+    for name in (
+        *("conversations.Conversations", "bodies.Bodies", "adapters.Adapters"),
+        *("streams.Streams", "vitals.Vitals", "ready.Ready"),
+    )
 ]
 LOOP = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
 FIRST = (

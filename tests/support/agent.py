@@ -15,14 +15,23 @@ CALL = ['\n{"name": "weather", ', '"arguments": {"city"', ': "Par', 'is"}}\n']
 _START, _END = "<|assistant|>", "<|im_end|>"
 _SCRIPT = [_START, "<think>", THOUGHT, "</think>", "<tool_call>", *CALL, "</tool_call>", _END]
 
-# It insists on system-first order, and leaves earlier reasoning out.
+# It insists on system-first order, knows three efforts, and keeps earlier reasoning only if asked.
 TEMPLATE = """\
+{%- if enable_thinking and reasoning_effort is defined %}
+  {%- if reasoning_effort not in ['low', 'medium', 'xhigh'] %}
+    {{- raise_exception('There is no such effort.') }}
+  {%- endif %}
+{%- endif %}
 {%- if tools %}<|tools|>{{ tools | tojson }}<|im_end|>{% endif %}
 {%- for message in messages %}
   {%- if message.role == 'system' and not loop.first %}
     {{- raise_exception('The system message must come first.') }}
   {%- endif %}
-  {{- '<|' + message.role + '|>' + (message.content or '') }}
+  {{- '<|' + message.role + '|>' }}
+  {%- if preserve_thinking and message.reasoning_content %}
+    {{- '<think>' + message.reasoning_content + '</think>' }}
+  {%- endif %}
+  {{- message.content or '' }}
   {%- for call in message.tool_calls or [] %}
     {{- '<tool_call>' + call.function.name + call.function.arguments | tojson + '</tool_call>' }}
   {%- endfor %}<|im_end|>

@@ -1,4 +1,4 @@
-"""Which of vLLM's tool-call and reasoning parsers belong to which family's chat format.
+"""Which of vLLM's parsers, and which settings for thinking, belong to which chat format.
 
 The API server imports this module while it parses its arguments, so it must not import MLX.
 """
@@ -36,6 +36,21 @@ PARSERS_BY_RENDERER = {
     "inkling": ParserNames("inkling", "inkling"),
     "kimi_k3": ParserNames("kimi_k3", "kimi_k3"),
     "mistral": ParserNames("mistral", "mistral"),
+}
+
+# The efforts of the formats that cannot be tried through their tokenizer.
+EFFORTS_BY_RENDERER = {
+    _HARMONY: ("low", "medium", "high"),
+    "kimi_k3": ("none", "low", "high", "max"),
+}
+
+# The arguments with which a chat template turns thinking on. DeepSeek's and Kimi's have the second.
+THINKING_KWARGS = ("enable_thinking", "thinking")
+# The arguments with which it keeps the thinking of earlier turns: Qwen's, GLM's and Nemotron's.
+KEEP_THINKING_KWARGS = {
+    "preserve_thinking": True,
+    "clear_thinking": False,
+    "truncate_history_thinking": False,
 }
 
 _DEEPSEEK_TOOL_CALLS = "<\uff5ctool\u2581calls\u2581begin\uff5c>"

@@ -30,12 +30,14 @@ def configure_parser(parser: ArgumentParser) -> None:
         host=LOOPBACK,
         enable_prompt_tokens_details=True,
         sse_keep_alive_interval=10,
-        # The user's --middleware appends to this list.
+        # The first is innermost. The user's --middleware appends to this list.
         middleware=[
+            "metal_plugin.platform.serving.conversations.Conversations",
             "metal_plugin.platform.serving.bodies.Bodies",
             "metal_plugin.platform.serving.adapters.Adapters",
             "metal_plugin.platform.serving.streams.Streams",
             "metal_plugin.platform.serving.vitals.Vitals",
+            "metal_plugin.platform.serving.ready.Ready",
         ],
         # With vLLM's defaults for these four, a flag that was left out could not be told from
         # one that the user turned off. None marks a flag that was left out.
@@ -92,6 +94,7 @@ def _finish_arguments(args: Namespace, is_http_server: bool) -> None:
     from metal_plugin.platform.serving.idle import watch_idleness
     from metal_plugin.platform.serving.parsers import choose_parsers
     from metal_plugin.platform.serving.reminders import keep_reminders_in_place
+    from metal_plugin.platform.serving.thinking import Switches, find_switches, map_efforts
 
     configure_logging_from_args(args)  # vLLM would do this later, and the lines below log.
     interrupt_start_up()
@@ -114,8 +117,13 @@ def _finish_arguments(args: Namespace, is_http_server: bool) -> None:
         "on" if args.enable_prompt_tokens_details else "off",
         f"every {args.sse_keep_alive_interval} s" if args.sse_keep_alive_interval else "off",
     )
-    if chat := load_chat(args):
+    chat = load_chat(args)
+    # These two are no flags. The middleware reads them.
+    args.switches = find_switches(chat) if chat else Switches({}, {})
+    args.can_chat = bool(chat and (chat.template or chat.renderer != "hf"))
+    if chat:
         choose_parsers(args, chat)
+        map_efforts(args, chat)
         keep_reminders_in_place(args, chat)
     if args.enable_auto_tool_choice is None:
         args.enable_auto_tool_choice = bool(args.tool_call_parser)

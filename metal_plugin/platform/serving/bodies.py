@@ -15,6 +15,7 @@ from vllm import envs
 
 from metal_plugin.models.configs import Config
 from metal_plugin.platform.serving.beam_search import allow_token_lists, dropped_by_beam_search
+from metal_plugin.platform.serving.fields import Fields
 
 # A token id takes a few bytes of JSON, and some 60 once it is parsed. So a body may have one comma
 # for this many bytes of its limit, which by default allows two million token ids.
@@ -78,6 +79,10 @@ async def _fields(scope: Scope, message: Message) -> Config:
         return message
 
     fields, body = None, message["body"]
+    if scope["path"].endswith("/chat/completions"):
+        with suppress(ValueError, RecursionError):
+            if not Fields(body).get("use_beam_search"):  # A long conversation is not parsed twice.
+                return {}
     if scope["path"].endswith(("/completions", "/invocations")):
         with suppress(ValueError, RecursionError):
             fields = json.loads(body)

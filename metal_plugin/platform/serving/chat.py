@@ -28,7 +28,7 @@ class Chat:
     template: str = ""  # The Jinja source for requests with tools. It is empty if there is none.
     template_without_tools: str = ""  # It differs only if the model has two templates.
 
-    def render(self, template: str, *turns: tuple[str, str], **options: bool) -> str:
+    def render(self, template: str, *turns: tuple[str, str], **options: object) -> str:
         """Return the prompt for some (role, text) turns, or "" if `template` rejects them."""
         messages = [{"role": role, "content": text} for role, text in turns]
         try:
