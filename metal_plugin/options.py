@@ -29,7 +29,9 @@ SHARE = "metal_plugin_share"  # The plan chooses how prefills and decodes share 
 AUTO_DRAFTED = "metal_plugin_auto_drafted"
 ACTIVE_SEQS = "metal_plugin_active_seqs"  # The user's --max-num-active-seqs.
 IDLE_WATCHED = "metal_plugin_idle_watched"  # An API server is there to act on `idle_seconds`.
+# The front has set --kv-offloading-size, which then gives way to whatever it cannot work with.
+DISK_BY_DEFAULT = "metal_plugin_disk_by_default"
 INTERNAL = (
     *(ENGINE_ID, GIVEN, WORKERS_HERE, REPLICAS, PLAN_ONLY, LORA_COPIES, SHARE),
-    *(AUTO_DRAFTED, ACTIVE_SEQS, IDLE_WATCHED),
+    *(AUTO_DRAFTED, ACTIVE_SEQS, IDLE_WATCHED, DISK_BY_DEFAULT),
 )

@@ -1,6 +1,5 @@
 """Reads how much memory the device has, and sets MLX's memory limits."""
 
-import subprocess
 import sys
 from dataclasses import dataclass
 
@@ -8,9 +7,8 @@ import mlx.core as mx
 import psutil
 
 from metal_plugin.log import logger
-from metal_plugin.memory import macos
-
-GIB = 2**30
+from metal_plugin.memory.system import GIB, free_memory
+from metal_plugin.memory.system import gib as gib
 
 
 @dataclass(frozen=True)
@@ -44,20 +42,11 @@ def read_device() -> Device:
     is_mac = sys.platform == "darwin"
     return Device(
         name=str(info["device_name"]),
-        free=_free_on_a_mac(system.available) if is_mac else system.available,
+        free=free_memory(),
         working_set=int(info.get("max_recommended_working_set_size", system.total)),
         max_buffer=int(info.get("max_buffer_length", system.total)),
         ram=system.total if is_mac else 0,
     )
-
-
-def _free_on_a_mac(available: int) -> int:
-    """Return what macOS could hand out, or psutil's lower `available` if `vm_stat` cannot say."""
-    try:
-        return macos.reclaimable_bytes(macos.vm_stat())
-    except (OSError, subprocess.SubprocessError, ValueError) as error:
-        logger.warning("Could not read vm_stat, so the plan may be needlessly small: %s", error)
-        return available
 
 
 def typical_mac(gigabytes: int) -> Device:
@@ -98,8 +87,3 @@ def unwire() -> None:
     """Take back the wired limit that `set_limits` has set, once the device is idle."""
     mx.synchronize()
     mx.set_wired_limit(0)
-
-
-def gib(size: float) -> str:
-    """Format a size in bytes for a message, such as "1.50 GiB"."""
-    return f"{size / GIB:.2f} GiB"

@@ -194,7 +194,7 @@ def _check_drafter(
     if checkpoint := local_checkpoint(vllm_config, spec_config.draft_model_config):
         checkpoint.check()
 
-    device = device or MemoryClaim().beside_others(read_device())
+    device = device or MemoryClaim().to_plan_for(read_device())
     loader = model_loader(enabled_features(plain), plain)
 
     def context(config: VllmConfig) -> int:

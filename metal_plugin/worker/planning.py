@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
 from metal_plugin.backend import Backend
@@ -25,6 +25,7 @@ from metal_plugin.layers.latent import expansion_bytes
 from metal_plugin.layers.submission import MAX_HELD_BYTES
 from metal_plugin.loader import ModelLoader
 from metal_plugin.log import logger
+from metal_plugin.memory import grants
 from metal_plugin.memory.claims import MemoryClaim
 from metal_plugin.memory.device import Device, gib, set_limits
 from metal_plugin.memory.plan import AGENT_CONTEXT, HEADROOM, Flags, Needs, Plan, plan_memory
@@ -33,6 +34,8 @@ from metal_plugin.parallel.ranks import ALONE, Ranks
 from metal_plugin.parallel.setup import num_local_workers
 from metal_plugin.worker.draft_room import fit_draft_widths
 from metal_plugin.worker.sharing import share_steps
+
+_SHARED_POOLING_CONTEXT = 8192
 
 
 def memory_claim(vllm_config: VllmConfig) -> MemoryClaim:
@@ -94,16 +97,20 @@ def apply_plan(
     Returns the plan, and the number of bytes to offer vLLM so that it allocates the plan's pool.
     With a `claim`, the plan leaves room for those of other engines, and they for it.
     """
+    if grants.has_front():
+        _shorten_pooling(vllm_config.model_config)
     groups, stage_groups = _groups(profile, vllm_config)
     block_bytes = specs.block_bytes(stage_groups, overlaid=backend is not Backend.PORTABLE)
     is_auto_drafted = vllm_config.additional_config.get(AUTO_DRAFTED)
-    with claim.planning() if claim else nullcontext():
-        device = claim.beside_others(device) if claim else device
+    # The front's children can wait long for their grants, and it keeps their plans apart itself.
+    with claim.planning() if claim and not grants.has_front() else nullcontext():
+        device = claim.to_plan_for(device, profile.weights) if claim else device
         if is_auto_drafted and profile.draft_rows:
             profile = _fit_draft_rows(profile, backend, device, vllm_config, tuning)
         needs, flags = _needs_and_flags(profile, backend, groups, stage_groups, vllm_config, tuning)
         plan = _plan(device, needs, flags, profile.min_step_tokens)
         if claim:
+            plan = _as_granted(plan, needs, flags)
             claim.publish(plan.total, is_allocated=False)
 
     largest_page = max(s.page_size_bytes for g in groups for s in g.kv_cache_specs.values())
@@ -140,7 +147,9 @@ def plan_without_cache(profile: MemoryProfile, device: Device, vllm_config: Vllm
     needs = Needs(
         profile.weights, max_model_len, profile.step_token, 0, score_pair=profile.score_pair
     )
-    return replace(plan_memory(device, needs, flags), pool=0)
+    plan = replace(plan_memory(device, needs, flags), pool=0)
+    grants.wait_for_grant(plan.total, plan.total)
+    return plan
 
 
 def start_plan(
@@ -182,6 +191,20 @@ def plan_warnings(plan: Plan, device: Device) -> list[str]:
             "--gpu-memory-utilization."
         )
     return warnings
+
+
+def _shorten_pooling(model_config: ModelConfig) -> None:
+    """Keep a decoder that pools from planning for a context that would crowd out a chat model."""
+    if model_config.runner_type == "pooling" and model_config.original_max_model_len in (None, -1):
+        model_config.max_model_len = min(model_config.max_model_len, _SHARED_POOLING_CONTEXT)
+
+
+def _as_granted(plan: Plan, needs: Needs, flags: Flags) -> Plan:
+    """Wait for the front to make room, if there is one. It may take back pool, but no context."""
+    one_context = needs.cache(plan.context, plan.step) + plan.context * needs.checkpoint_token
+    spare = 0 if flags.pool or flags.utilization else max(0, plan.pool - one_context)
+    granted = grants.wait_for_grant(plan.total - spare, plan.total)
+    return replace(plan, pool=plan.pool - (plan.total - granted))
 
 
 def _fit_draft_rows(

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from metal_plugin.memory.claims import MemoryClaim, read_claims
+from metal_plugin.memory.claims import MemoryClaim
 from metal_plugin.memory.device import GIB, typical_mac
+from metal_plugin.memory.ledger import read_claims
 from metal_plugin.memory.plan import Flags, plan_memory
 from metal_plugin.worker.planning import plan_warnings
 from tests.memory.test_plan import needs
@@ -37,6 +38,13 @@ def test_two_servers_that_start_together_divide_the_memory():
 def test_memory_that_was_allocated_before_the_start_is_not_taken_off_twice():
     MemoryClaim("first").publish(10 * GIB, is_allocated=True)
     assert MemoryClaim("second").beside_others(MAC) == replace(MAC, claimed=10 * GIB)
+
+
+def test_memory_that_another_engine_frees_during_the_start_counts_as_free():
+    (first := MemoryClaim("first")).publish(10 * GIB, is_allocated=True)
+    second = MemoryClaim("second")
+    first.withdraw()
+    assert second.beside_others(MAC) == replace(MAC, free=MAC.free + 10 * GIB)
 
 
 def test_the_workers_of_one_engine_ignore_each_other():

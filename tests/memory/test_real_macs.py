@@ -20,6 +20,7 @@ from metal_plugin.cache.specs import LAYOUT
 from metal_plugin.cli import doctor
 from metal_plugin.features import enabled_features
 from metal_plugin.memory import device, macos
+from metal_plugin.memory import system as system_memory
 from metal_plugin.memory.device import GIB, typical_mac
 from metal_plugin.options import PLAN_ONLY
 from metal_plugin.platform.auto_draft import choose_drafts
@@ -72,6 +73,8 @@ def on_a_mac(size):
     with (
         mock.patch.object(device, "sys", SimpleNamespace(platform="darwin")),
         mock.patch.object(device, "psutil", SimpleNamespace(virtual_memory=lambda: system)),
+        mock.patch.object(system_memory, "sys", SimpleNamespace(platform="darwin")),
+        mock.patch.object(system_memory, "psutil", SimpleNamespace(virtual_memory=lambda: system)),
         mock.patch.object(macos, "vm_stat", lambda: vm_stat(size)),
         mock.patch.object(mx, "device_info", lambda: info),
         mock.patch.object(doctor, "selected_backend", lambda: Backend.METAL),
@@ -141,7 +144,7 @@ def test_a_mac_starts_without_vm_stat(result):
     with (
         on_a_mac(36),
         mock.patch.object(macos, "vm_stat", side_effect=[result]),
-        mock.patch.object(device, "logger") as logger,
+        mock.patch.object(system_memory, "logger") as logger,
     ):
         assert device.read_device().free == int(0.45 * 36 * GIB)
     logger.warning.assert_called_once()

@@ -9,6 +9,8 @@ from vllm.config import KVTransferConfig, VllmConfig
 
 from metal_plugin.disk_store import default_folder
 from metal_plugin.disk_store.store import MIN_LIMIT
+from metal_plugin.log import logger
+from metal_plugin.options import DISK_BY_DEFAULT
 
 _MODULE = "metal_plugin.features.disk_cache.connector"
 # These are keys of kv_connector_extra_config. The user may give the first.
@@ -29,7 +31,15 @@ def check_and_update_config(vllm_config: VllmConfig) -> None:
         )
     if not (math.isfinite(size) and size * 2**30 >= MIN_LIMIT):
         raise ValueError(f"--kv-offloading-size is in GiB, and must be 0.001 or more, not {size}.")
-    _refuse_conflicts(vllm_config)
+    if (cause := _conflict(vllm_config)) and vllm_config.additional_config.get(DISK_BY_DEFAULT):
+        logger.info("Serving without the disk cache, which does not work with %s.", cause)
+        cache_config.kv_offloading_size = vllm_config.kv_transfer_config = None
+        return
+    if cause:
+        raise ValueError(
+            f"metal-plugin does not support --kv-offloading-size with {cause}. Start without one "
+            "of the two."
+        )
     # A restore is complete before a request is admitted. So to the scheduler we only produce, and
     # it has no reason to hold freed blocks back, as it would for a consumer.
     vllm_config.kv_transfer_config = KVTransferConfig(
@@ -60,7 +70,8 @@ def _folder(given: KVTransferConfig | None) -> Path:
     return Path(name).expanduser().absolute()
 
 
-def _refuse_conflicts(vllm_config: VllmConfig) -> None:
+def _conflict(vllm_config: VllmConfig) -> str | None:
+    """Return the first thing in the config that the disk cache cannot work with."""
     model, cache = vllm_config.model_config, vllm_config.cache_config
     parallel, algorithm = vllm_config.parallel_config, cache.prefix_caching_hash_algo
     backend = cache.kv_offloading_backend
@@ -76,8 +87,4 @@ def _refuse_conflicts(vllm_config: VllmConfig) -> None:
         f"--prefix-caching-hash-algo {algorithm}, whose hashes can collide and change with each "
         "start": not algorithm.startswith("sha256"),
     }
-    for cause in filter(refused.get, refused):
-        raise ValueError(
-            f"metal-plugin does not support --kv-offloading-size with {cause}. Start without one "
-            "of the two."
-        )
+    return next(filter(refused.get, refused), None)
