@@ -3,8 +3,15 @@
 import argparse
 import sys
 
-from metal_plugin.cli import bench, cache
+from metal_plugin.cli import bench, cache, serve
 from metal_plugin.cli.mac_report import command as mac_report
+
+# Each of these modules has `add_arguments(parser)` and `run(options)`, and imports nothing slow.
+_COMMANDS = {
+    "serve": (serve, "serve many models on one port"),
+    "cache": (cache, "show or clear the disk cache"),
+    "report": (mac_report, "run the checks that need a Mac, and write a report for an issue"),
+}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -29,22 +36,16 @@ def main(arguments: list[str] | None = None) -> None:
             "bench", help="time a model against mlx-lm and other servers", allow_abbrev=False
         )
     )
-    cache.add_arguments(commands.add_parser("cache", help="show or clear the disk cache"))
-    mac_report.add_arguments(
-        commands.add_parser(
-            "report", help="run the checks that need a Mac, and write a report for an issue"
-        )
-    )
+    for name, (module, summary) in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=summary))
     arguments = sys.argv[1:] if arguments is None else arguments
     options, unknown = parser.parse_known_args(arguments)
     if options.command == "bench":
         sys.exit(bench.run(options, unknown, arguments))
     if unknown:
         commands.choices[options.command].error(f"unrecognized arguments: {' '.join(unknown)}")
-    if options.command == "cache":
-        sys.exit(cache.run(options))
-    if options.command == "report":
-        sys.exit(mac_report.run(options))
+    if options.command in _COMMANDS:
+        sys.exit(_COMMANDS[options.command][0].run(options))
     if options.mac and not options.model:
         doctor.error("--mac needs a model to plan for")
     if options.tuning and (options.mac or not options.model):
