@@ -49,7 +49,7 @@ function showMemory({ memory, models }) {
   if (memory.others) parts.push({ name: "Other engines", bytes: memory.others, color: "others" });
   const used = parts.reduce((sum, part) => sum + part.bytes, 0);
   setText(byId("memory"), `${size(used)} planned, of ${size(memory.total)}`);
-  parts.push({ name: "Free", bytes: Math.max(0, memory.total - used), color: "free" });
+  parts.push({ name: "Unplanned", bytes: Math.max(0, memory.total - used), color: "free" });
   if (shownParts === (shownParts = JSON.stringify(parts))) return;
 
   byId("memory-bar").replaceChildren(
