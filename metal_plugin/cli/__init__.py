@@ -3,12 +3,14 @@
 import argparse
 import sys
 
-from metal_plugin.cli import bench, cache, serve
+from metal_plugin.cli import bench, cache, listing, serve, service
 from metal_plugin.cli.mac_report import command as mac_report
 
 # Each of these modules has `add_arguments(parser)` and `run(options)`, and imports nothing slow.
 _COMMANDS = {
     "serve": (serve, "serve many models on one port"),
+    "list": (listing, "show the models on the disk, and the context that this Mac gives each"),
+    "service": (service, "have launchd run `serve` at login"),
     "cache": (cache, "show or clear the disk cache"),
     "report": (mac_report, "run the checks that need a Mac, and write a report for an issue"),
 }
