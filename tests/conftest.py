@@ -13,7 +13,7 @@ pytest.register_assert_rewrite("tests.census", "tests.parallel.census", "tests.s
 pytest.register_assert_rewrite("tests.parallel.matching")
 
 # The markers of the long checks. A test with one of them runs only if `-m` names that marker.
-_LONG = {"census", "transformers", "soak", "stops", "routes", "parallel"}
+_LONG = {"census", "transformers", "soak", "stops", "routes", "parallel", "browser"}
 # These run many kinds of model, and on a CPU MLX calls a C++ compiler for each fused kernel.
 # The census runs them compiled.
 _UNCOMPILED = (

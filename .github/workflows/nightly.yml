@@ -24,6 +24,7 @@ jobs:
           - { name: soak, arguments: -m soak, minutes: 90 }
           - { name: stops, arguments: -m stops, minutes: 45 }
           - { name: routes, arguments: -m routes -n 2 --dist loadfile, minutes: 120 }
+          - { name: browser, arguments: -m browser, minutes: 30 }
           - { name: parallel census, arguments: -m parallel -k census, minutes: 120 }
           - { name: parallel servers, arguments: -m parallel -k "not census", minutes: 120 }
     steps:
