@@ -40,7 +40,12 @@ def main(arguments: list[str] | None = None) -> None:
     )
     for name, (module, summary) in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=summary))
+    commands.add_parser("launch", help="run a coding agent on a local model")
     arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["launch"]:  # It has its own parser, since argparse would drop the `--`.
+        from metal_plugin.cli import launch
+
+        sys.exit(launch.run(arguments[1:]))
     options, unknown = parser.parse_known_args(arguments)
     if options.command == "bench":
         sys.exit(bench.run(options, unknown, arguments))
