@@ -14,6 +14,7 @@ from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
 from time import monotonic
+from weakref import WeakSet
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
@@ -60,6 +61,7 @@ class Child:
         self.is_ready = self.is_ending = False
         self.was_stopped = False  # Whether the front ended it, as opposed to a failure.
         self.counters = Counter[str]()
+        self.responses = WeakSet[aiohttp.ClientResponse]()  # These are being passed on.
         self._ending, self._ended = asyncio.Event(), asyncio.Event()
         self._last_error, self._last_error_time = "", 0.0
         self._was_killed = False
@@ -95,7 +97,7 @@ class Child:
             await asyncio.wait_for(self._ended.wait(), _CAUSE_SECONDS)
         cause = self._last_error
         if self._was_killed:
-            cause = f"{keeper.KILLED} {_NO_MEMORY}"
+            cause = f"The server was killed. {_NO_MEMORY}"
         elif not cause or monotonic() > self._last_error_time + _RECENT_SECONDS:
             cause = f"Its engine ended with no error in the log. {_NO_MEMORY}"
         if not self.is_ready:
@@ -162,6 +164,9 @@ class Child:
             await self._watch(process)
         finally:
             listener.close()
+            for response in list(self.responses):  # A closed session would leave readers waiting.
+                if not response.content.is_eof():
+                    response.close()
             await self.session.close()
 
     async def _watch(self, process: asyncio.subprocess.Process) -> None:
@@ -186,16 +191,18 @@ class Child:
         self._on_change()
 
     async def _relay_log(self, output: asyncio.StreamReader) -> None:
+        has_ended = False
         while not output.at_eof():
             # A line may be too long for the reader, and the terminal may have closed.
             with suppress(ValueError, OSError):
                 line = (await output.readline()).decode(errors="replace").rstrip()
-                if line == keeper.KILLED:
-                    self._was_killed = True
+                if line.startswith(keeper.ENDED):
+                    has_ended = True
                 elif (error := _ERROR.search(line)) and not _CONSEQUENCE.search(line):
                     self._last_error, self._last_error_time = error[1], monotonic()
                 if line and "[ready.py:" not in line:  # That block names the private socket.
                     print(f"[{self.name}] {line}", file=sys.stderr)
+        self._was_killed = not has_ended
 
     async def _answer_questions(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter

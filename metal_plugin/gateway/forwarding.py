@@ -93,7 +93,7 @@ class Forwarding:
     async def _send_to(self, child: Child) -> aiohttp.ClientResponse:
         scope = self._request.scope
         url = f"{ORIGIN}{scope['raw_path'].decode()}?{scope['query_string'].decode()}"
-        return await child.session.request(
+        response = await child.session.request(
             scope["method"],
             URL(url, encoded=True),
             headers=[
@@ -104,6 +104,8 @@ class Forwarding:
             data=self._body or None,
             allow_redirects=False,
         )
+        child.responses.add(response)
+        return response
 
     async def _relay(self, child: Child, response: aiohttp.ClientResponse) -> bytes | None:
         """Pass the response on, or return its body if that says that the child cannot wake."""

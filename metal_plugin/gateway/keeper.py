@@ -17,7 +17,7 @@ from contextlib import suppress
 from threading import Event, Thread
 from typing import IO
 
-KILLED = "The server was killed."  # After a SIGKILL, this is the last line of output.
+ENDED = "The server has ended"  # This starts the last line, unless the server or this was killed.
 _SAVING_SECONDS = 20  # An engine takes up to 15 seconds to save its conversations to the disk.
 _LEAVING_SECONDS = 2  # The server's own children get this long to notice that it has ended.
 
@@ -45,10 +45,10 @@ def main(folder: str, *command: str) -> None:
         server.kill()
         status = server.wait()
         relay.join(_LEAVING_SECONDS)  # The output ends with the last process that shares it.
-        ending = KILLED if status == -signal.SIGKILL else f"The server ended with status {status}."
-        _write(f"{ending}\n".encode())
+        if status != -signal.SIGKILL:
+            _write(f"{ENDED}, with status {status}.\n".encode())
     except OSError as error:
-        _write(f"error: {error}\n".encode())
+        _write(f"error: {error}\n{ENDED}.\n".encode())
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         os.killpg(os.getpid(), signal.SIGKILL)

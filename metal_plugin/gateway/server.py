@@ -6,6 +6,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 from contextlib import suppress
 
 import uvicorn
@@ -24,6 +25,10 @@ _OPEN_FILES = 4096  # A request takes two, and macOS allows 256 by default.
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
+        if sys.platform == "darwin":  # macOS would let us hide a server on all addresses.
+            with socket.socket(family) as trial:
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                trial.bind(("", port))
         return socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
@@ -65,13 +70,12 @@ class Server(uvicorn.Server):
         assert sockets
         await super().startup(sockets)
         self._announce(sockets[0].getsockname()[1])
-        self._background = asyncio.gather(self._fleet.watch(), self._load_first())
+        self._background = [*map(asyncio.create_task, (self._fleet.watch(), self._load_first()))]
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """End the children first, so that each open request gets an error that says why."""
         logger.info("Shutting down.")
         await asyncio.gather(self._fleet.close(), super().shutdown(sockets))
-        self._background.cancel()
 
     async def _load_first(self) -> None:
         catalog = self._fleet.catalog

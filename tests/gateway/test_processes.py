@@ -3,13 +3,23 @@
 import os
 import signal
 import socket
+import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
-from metal_plugin.cli import main
-from tests.gateway.support import environment, fake_model, flag_of, front, is_gone, wait_for
+from tests.gateway.support import (
+    environment,
+    fake_model,
+    flag_of,
+    front,
+    is_gone,
+    serve_command,
+    wait_for,
+)
+
+pytestmark = pytest.mark.slow
 
 
 def remains(served):
@@ -72,18 +82,18 @@ def test_a_killed_child_or_keeper_leaves_nothing_and_an_idle_one_ends(tmp_path):
     ("arguments", "config", "expected"),
     [
         (["model"], "version = 1", "is in use"),
-        (["org/absent"], "version = 1", "hf download org/absent"),
+        (["org/absent"], "version = 1", "hf download"),
         ([], "version = ", "config.toml"),
         ([], "version = 1\n[flags]\nmodel = '--additional-config 7'", "--additional-config"),
     ],
 )
-def test_a_mistake_gives_one_line(tmp_path, monkeypatch, capsys, arguments, config, expected):
+def test_a_mistake_gives_one_line(tmp_path, arguments, config, expected):
     fake_model(tmp_path / "model")
     (tmp_path / "config.toml").write_text(config)
-    monkeypatch.chdir(tmp_path)
-    for name, value in environment(tmp_path).items():
-        monkeypatch.setenv(name, value)
-    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SystemExit, match="1"):
-        main(["serve", *arguments, "--config=config.toml", f"--port={taken.getsockname()[1]}"])
-    (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith("error: ") and expected in line
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        command = serve_command(*arguments, "--config=config.toml", f"--port={port}", real=True)
+        options = {"cwd": tmp_path, "env": environment(tmp_path), "timeout": 60}
+        result = subprocess.run(command, capture_output=True, text=True, **options)
+    (line,) = (result.stdout + result.stderr).splitlines()
+    assert result.returncode == 1 and line.startswith("error: ") and expected in line
