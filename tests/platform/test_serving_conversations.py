@@ -181,6 +181,11 @@ def test_any_other_body_arrives_byte_for_byte(deliver, route):
         assert deliver(route, body) == body
 
 
+def test_a_chat_for_beam_search_is_still_checked(fit):
+    refusal = fit("chat/completions", {"use_beam_search": "true", "stop": "x"})
+    assert "Beam search would ignore stop" in refusal["detail"]
+
+
 def user(*parts):
     return {"role": "user", "content": list(parts)}
 

@@ -26,7 +26,8 @@ class Conversations:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path", "").removesuffix("/count_tokens").removesuffix("/render")
-        if scope["type"] != "http" or not path.endswith((_CHAT, _MESSAGES, _RESPONSES)):
+        has_engine = hasattr(scope["app"].state, "vllm_config")  # `vllm launch render` has none.
+        if not (has_engine and path.endswith((_CHAT, _MESSAGES, _RESPONSES))):
             return await self.app(scope, receive, send)
 
         async def receive_fitted() -> Message:
@@ -46,7 +47,8 @@ class Conversations:
 
 
 def _fit(fields: Fields, path: str, state: State) -> None:
-    config, switches = state.vllm_config, state.args.switches
+    # A program can also start the server on arguments that it has not parsed.
+    config, switches = state.vllm_config, getattr(state.args, "switches", Switches({}, {}))
     history = "input" if path.endswith(_RESPONSES) else "messages"
     replace_attachments(fields, history, config.model_config)
     if path.endswith(_MESSAGES):

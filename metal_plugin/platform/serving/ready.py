@@ -73,7 +73,7 @@ def ready_block(args: Namespace, routes: set[str], context: int) -> str:
 
 def _example(args: Namespace, routes: set[str], name: str) -> tuple[str, list[str]]:
     """Return a route that suits the model, and curl's options for a request to it."""
-    usable = routes if args.can_chat else routes - {_CHAT}
+    usable = routes if getattr(args, "can_chat", True) else routes - {_CHAT}
     route = next((route for route in _EXAMPLES if route in usable), None)
     if route is None or args.skip_tokenizer_init or args.tokens_only:
         return "/v1/models", []
