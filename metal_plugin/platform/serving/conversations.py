@@ -26,8 +26,7 @@ class Conversations:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path", "").removesuffix("/count_tokens").removesuffix("/render")
-        has_engine = hasattr(scope["app"].state, "vllm_config")  # `vllm launch render` has none.
-        if not (has_engine and path.endswith((_CHAT, _MESSAGES, _RESPONSES))):
+        if scope["type"] != "http" or not path.endswith((_CHAT, _MESSAGES, _RESPONSES)):
             return await self.app(scope, receive, send)
 
         async def receive_fitted() -> Message:
