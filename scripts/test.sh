@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: scripts/test.sh [pytest arguments]. With none, the static checks run first,
 # and the slow tests are left out. The long checks run only when -m names their marker:
-# census, soak, stops, routes or parallel.
+# docs/testing.md lists them.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/install.sh

@@ -124,8 +124,8 @@ class Residency:
             for feature in self.features:
                 feature.release()
             # Building a module splits MLX's global key lazily, and that graph would grow with
-            # every waking.
-            mx.eval(mx.random.state[0])
+            # every waking. One draw evaluates it.
+            mx.eval(mx.random.uniform())
 
     def _allocate_pool(self) -> None:
         self.require_loaded().pool = pool = self._make_pool()
