@@ -27,7 +27,7 @@ def serve_command(model: Model, settings: Settings) -> list[str]:
     """Return `vllm serve` with the front's defaults, and then the user's flags, which win."""
     given, others = read_flags(model.id, model.flags)
     options: dict[str, object] = {IDLE: settings.idle_seconds}
-    flags = [f"--served-model-name={model.id}"]
+    flags = [f"--served-model-name={model.id}", "--no-use-tqdm-on-load"]
     flags += ["--disable-access-log-for-endpoints=/health,/metrics,/v1/models,/v1/idle/release"]
     if given.kv_offloading_size is not None:
         flags += [f"--kv-offloading-size={given.kv_offloading_size}"]

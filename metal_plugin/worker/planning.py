@@ -184,7 +184,7 @@ def plan_warnings(plan: Plan, device: Device) -> list[str]:
             "was free, so other apps will be swapped out. Close some, or choose a smaller model or "
             "--max-model-len."
         )
-    if device.claimed:
+    if device.claimed and not grants.has_front():  # The front divides the memory itself.
         warnings.append(
             f"Other vLLM engines on this machine have planned for {gib(device.claimed)}, which "
             "leaves less for this one. To divide the memory yourself, give each its "

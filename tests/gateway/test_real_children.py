@@ -4,6 +4,7 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -21,8 +22,8 @@ from tests.support.engine import reference_model
 
 pytestmark = pytest.mark.slow
 
-BUDGET, POOL, START_SECONDS = 1500 * MIB, 700 * MIB, 600
-CHAT_FLAGS = f"--dtype float32 --max-model-len 2048 --kv-cache-memory-bytes {POOL}"
+BUDGET, POOL, START_SECONDS = 2600 * MIB, 1200 * MIB, 600
+CHAT_FLAGS = f"--dtype float32 --max-model-len 1024 --kv-cache-memory-bytes {POOL}"
 CONFIG = f"""
 version = 1
 [aliases]
@@ -43,7 +44,7 @@ def greedy(model, tokens, count):
 
 def test_rag_and_two_chat_models_that_take_turns(tmp_path, record_property):
     save_chat_model(tmp_path / "hybrid", "qwen3_5", **HYBRID)
-    save_chat_model(tmp_path / "dense", "llama", max_position_embeddings=2048)
+    save_chat_model(tmp_path / "dense", "llama")
     embedder = pooling.save(tmp_path / "embedder", "BertModel")
     long = {"num_labels": 1, "max_position_embeddings": 32768}
     reranker = pooling.save(tmp_path / "reranker", "Qwen3ForSequenceClassification", **long)
@@ -61,7 +62,8 @@ def test_rag_and_two_chat_models_that_take_turns(tmp_path, record_property):
             extra_body={"return_token_ids": True, "ignore_eos": True},
         )
         parts = list(reply) if stream else [reply]
-        tokens = [token for part in parts for token in part.choices[0].token_ids or ()]
+        choices = [part.choices[0].model_dump() for part in parts]
+        tokens = [token for choice in choices for token in choice.get("token_ids") or ()]
         replies.append((model.replace("local", "hybrid"), parts[0].prompt_token_ids, tokens))
         waits.append(time.monotonic() - started)
         return parts[-1].usage
@@ -80,9 +82,11 @@ def test_rag_and_two_chat_models_that_take_turns(tmp_path, record_property):
         ThreadPoolExecutor(17) as clients,
     ):
         client = openai.OpenAI(base_url=f"{served.url}/v1", api_key="none", max_retries=0)
-        watching, conversation = clients.submit(watch_claims), pooling.text(99, 1500)
+        watching, conversation = clients.submit(watch_claims), pooling.text(99, 950)
         try:
-            assert chat("local", conversation, stream=True) is None
+            loading = clients.map(partial(served.post, "/gateway/load"), names[2:])
+            chat("local", conversation, stream=True)
+            assert all(response.is_success for response in loading)
             query, texts = pooling.TEXTS[2], pooling.TEXTS[3:]
             (embedded,) = client.embeddings.create(model="embedder", input=query).data
             expected = normalize(pooling.alone(embedder, query)[0], dim=0)
@@ -110,13 +114,13 @@ def test_rag_and_two_chat_models_that_take_turns(tmp_path, record_property):
         finally:
             done.set()
         watching.result()
-        assert usage.prompt_tokens_details.cached_tokens >= 1400
-        wait_for(lambda: served.status("hybrid")["counters"]["disk_cached_tokens"] >= 1400)
+        assert usage.prompt_tokens_details.cached_tokens >= 800
+        wait_for(lambda: served.status("hybrid")["counters"]["disk_cached_tokens"] >= 800)
         for name in names:
             metrics = served.http.get("/metrics", params={"model": name}).text
             active = float(re.search(r'metal_memory_bytes\{kind="active".* (\S+)', metrics)[1])
             assert active <= max(served.status(name)["memory"], MIB)
-        assert served.log.count("Starting ") - served.log.count("] Starting ") == len(names)
+        assert len(re.findall(r"\d Starting ", served.log)) == len(names)
         assert not re.search("(embedder|reranker) makes room|Traceback", served.log)
         record_property("turns", served.log.count("makes room"))
     assert POOL < max(claimed) <= BUDGET and num_requests == 96
@@ -144,7 +148,7 @@ def kill(served, victim):
     return f"{time.monotonic() - started:.1f} s"
 
 
-@pytest.mark.parametrize("moment", ["load", "stream"])
+@pytest.mark.parametrize("moment", ["stream", "load"])
 def test_kill_9_leaves_no_process_or_socket(tmp_path, record_property, moment):
     save_chat_model(tmp_path / "model", "llama", max_position_embeddings=32768)
     fields = {"prompt": [5, 6], "max_tokens": 30000, "ignore_eos": True}

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from metal_plugin.memory import grants
 from metal_plugin.memory.claims import MemoryClaim
 from metal_plugin.memory.device import GIB, typical_mac
 from metal_plugin.memory.ledger import read_claims
@@ -98,3 +99,22 @@ def test_an_engine_claims_its_plan_while_it_is_awake(checkpoint, folder):
             running.check([[5, 6]])
             assert claimed() == [running.worker.plan.total]
     assert claimed() == []
+
+
+@pytest.mark.slow
+def test_a_fronts_smallest_grant_costs_pool_and_no_context(checkpoint, folder, monkeypatch):
+    asked = {}
+
+    def answer(**question):
+        asked.update(question)
+        return {"granted": asked["least"]} if "least" in asked else {"free": GIB, "claimed": 0}
+
+    monkeypatch.setenv(grants.VARIABLE, "")
+    monkeypatch.setattr(grants, "_ask", answer)
+    with engine(checkpoint("qwen3_5"), max_model_len=None) as running:
+        running.check([list(range(5, 100))])
+        assert running.worker.model_config.max_model_len == 1024
+        assert [claim.total for claim in read_claims(folder).values()] == [
+            running.worker.plan.total
+        ]
+        assert running.worker.plan.total <= asked["least"] < asked["wanted"] <= GIB
