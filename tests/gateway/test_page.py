@@ -30,7 +30,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     """A tab, which must raise no error, break no rule of its policy, and stay on its server."""
-    page, faults, urls = browser.new_page(viewport={"width": 1200, "height": 640}), [], []
+    page, faults, urls = browser.new_page(viewport={"width": 1200, "height": 700}), [], []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
     page.on("request", lambda request: urls.append(request.url))
@@ -220,7 +220,12 @@ def test_real_models_answer_in_it(page, tmp_path):
         page.get_by_label(f"Load {EMBEDDER}").click()
         for model in (SMOL, EMBEDDER):
             expect(row(page, model)).to_contain_text("ready", timeout=600_000)
-        questions = ("What is the capital of France?", "Describe that city in two sentences.")
+        # The cache holds whole blocks, and it takes two turns to fill one.
+        questions = (
+            "What is the capital of France?",
+            "Describe that city in two sentences.",
+            "Name one museum there.",
+        )
         for index, question in enumerate(questions):
             say(page, question)
             facts = page.locator(".reply .facts").nth(index)
