@@ -9,8 +9,17 @@ from types import SimpleNamespace
 import pytest
 from fastapi import FastAPI, Request, Response
 from fastapi.testclient import TestClient
+from vllm import SamplingParams
+from vllm.entrypoints.anthropic.api_router import translate_error_response
+from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
+from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.parser.harmony_utils import REASONING_EFFORT
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.entrypoints.serve.exception_handling.register import init_exception_handler
+from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
+from vllm.exceptions import VLLMValidationError
 
 from metal_plugin.models.families.chat_formats import EFFORTS_BY_RENDERER
 from metal_plugin.platform.serving.bodies import Bodies
@@ -98,6 +107,7 @@ def test_only_the_templates_own_switches_are_found(chat, template, think, keep):
 
 
 THINK, KEEP = {"enable_thinking": True}, {"preserve_thinking": True}
+CONTEXT = 2048
 
 
 @pytest.fixture(scope="module")
@@ -112,10 +122,10 @@ def deliver():
     app.add_middleware(Conversations)
     app.add_middleware(Bodies)
 
-    def post(route, body, switches=(THINK, KEEP), can_see=False, can_budget=True):
-        app.state.args = Namespace(switches=Switches(*switches))
+    def post(route, body, switches=(THINK, KEEP), can_see=False, can_budget=True, efforts=None):
+        app.state.args = Namespace(switches=Switches(*switches), reasoning_effort_map=efforts)
         app.state.vllm_config = SimpleNamespace(
-            model_config=SimpleNamespace(supports_multimodal_inputs=can_see),
+            model_config=SimpleNamespace(supports_multimodal_inputs=can_see, max_model_len=CONTEXT),
             reasoning_config=SimpleNamespace(enabled=can_budget),
         )
         return client.post(f"/v1/{route}", content=body).content
@@ -164,6 +174,96 @@ def test_a_budget_that_vllm_would_refuse_is_dropped(fit):
     assert fit("messages", BUDGET, can_budget=False)["thinking"] == {"type": "adaptive"}
 
 
+@pytest.mark.parametrize(("mapped", "thinks"), [("none", False), ("low", True)])
+def test_an_effort_that_is_mapped_to_none_turns_thinking_off(fit, mapped, thinks):
+    body = {"model": "m", "messages": [], "max_tokens": 9, "thinking": {"type": "adaptive"}}
+    efforts = {"high": mapped}
+    fitted = fit("messages", body | {"output_config": {"effort": "high"}}, efforts=efforts)
+    chat = AnthropicServingMessages.to_chat_completion_request(AnthropicMessagesRequest(**fitted))
+    params = chat.build_chat_params(None, "auto", efforts)
+    assert params.chat_template_kwargs["enable_thinking"] is thinks
+
+
+@pytest.fixture(scope="module")
+def ask():
+    """ask(route, prompt_len, **fields) gets the reply's limit, or the refusal, from vLLM."""
+    app, model = FastAPI(), SimpleNamespace(supports_multimodal_inputs=False, max_model_len=CONTEXT)
+    reasoning = SimpleNamespace(enabled=True)
+    app.state.vllm_config = SimpleNamespace(model_config=model, reasoning_config=reasoning)
+    app.state.args = Namespace(reasoning_effort_map=None, log_error_stack=False)
+
+    def limit(request, prompt_len):
+        params = request.build_tok_params(model)
+        params.apply_post_tokenization(None, {"prompt_token_ids": [0] * prompt_len})
+        lowered = get_max_tokens(CONTEXT, params.max_output_tokens, prompt_len, {})
+        return SamplingParams(max_tokens=lowered).max_tokens
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: ChatCompletionRequest, prompt_len: int):
+        return limit(request, prompt_len)
+
+    @app.post("/v1/responses")
+    async def respond(request: ResponsesRequest, prompt_len: int):
+        return limit(request, prompt_len)
+
+    @app.post("/v1/messages")
+    async def message(request: AnthropicMessagesRequest, prompt_len: int):
+        try:
+            return limit(AnthropicServingMessages.to_chat_completion_request(request), prompt_len)
+        except VLLMValidationError as error:
+            return translate_error_response(create_error_response(error))
+
+    init_exception_handler(app)
+    app.add_middleware(Conversations)
+    app.add_middleware(Bodies)
+
+    def post(route, prompt_len, **fields):
+        turns = {
+            "input" if route == "responses" else "messages": [{"role": "user", "content": "x"}]
+        }
+        body = {"model": "m"} | turns | fields
+        return client.post(f"/v1/{route}", params={"prompt_len": prompt_len}, json=body)
+
+    with TestClient(app) as client:
+        yield post
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        ("chat/completions", {"max_tokens": 32_000}),
+        ("chat/completions", {"max_completion_tokens": CONTEXT + 1}),
+        ("responses", {"max_output_tokens": 32_000}),
+        ("messages", {"max_tokens": 32_000} | BUDGET),
+        (
+            "messages",
+            {"max_tokens": 9999, "thinking": {"type": "enabled", "budget_tokens": CONTEXT}},
+        ),
+    ],
+)
+def test_a_reply_may_be_allowed_more_than_the_context(ask, route, fields):
+    assert ask(route, 48, **fields).json() == CONTEXT - 48
+
+
+def test_a_budget_that_a_reply_can_reach_stays(fit):
+    assert fit("messages", {"max_tokens": 32_000} | BUDGET)["thinking"] == BUDGET["thinking"]
+
+
+@pytest.mark.parametrize("route", ["chat/completions", "messages"])
+@pytest.mark.parametrize("excess", [0, 1])
+def test_a_full_context_is_worded_as_an_overflow(ask, route, excess):
+    reply = ask(route, CONTEXT + excess, max_tokens=5)
+    assert (reply.status_code, int(reply.headers["content-length"])) == (400, len(reply.content))
+    assert f"maximum context length is {CONTEXT} tokens" in reply.json()["error"]["message"]
+
+
+def test_other_refusals_are_not_taken_for_overflows(ask):
+    assert "at least 1" in ask("chat/completions", 1, max_tokens=0).json()["error"]["message"]
+    assert "context_length_exceeded" in ask("responses", CONTEXT + 1, stream=True).text
+    quoting = ask("responses", 1, stream=True, temperature="The maximum context length")
+    assert quoting.status_code == 400 and "maximum context length" in quoting.text
+
+
 def test_a_byte_order_mark_changes_nothing(deliver):
     body = json.dumps(BUDGET).encode()
     assert deliver("messages", BOM_UTF8 + body) == deliver("messages", body) != body
@@ -175,6 +275,7 @@ def test_any_other_body_arrives_byte_for_byte(deliver, route):
         *(b"", b"[]", b"{", b'{"thinking": "\xff"}', b'{"a":' + b"[" * 100_000),
         b'{ "messages": [{"role": "user", "content": "An \\"image\\""}], "stream": true }',
         b'{"messages": "image", "input": ["image", {"content": [{"type": ["image"]}, 1]}]}',
+        b'{"max_tokens": [1], "max_output_tokens": 1e999, "output_config": {"effort": []}}',
         b'{"thinking": [], "context_management": {"edits": [1]}, "reasoning": 1}',
         b'{"thinking": {"type": "adaptive"}, "chat_template_kwargs": []}',
     ):

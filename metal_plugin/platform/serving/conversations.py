@@ -11,12 +11,13 @@ from vllm.logger import init_logger
 
 from metal_plugin.platform.serving.attachments import replace_attachments
 from metal_plugin.platform.serving.fields import Fields
-from metal_plugin.platform.serving.overflow import Overflows
+from metal_plugin.platform.serving.overflow import Overflows, reporting_full_context
 from metal_plugin.platform.serving.thinking import Switches
 
 logger = init_logger("vllm.metal_plugin")  # This adds `warning_once` to the plugin's logger.
 
 _CHAT, _MESSAGES, _RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+_REPLY_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 class Conversations:
@@ -36,8 +37,12 @@ class Conversations:
             with suppress(ValueError, RecursionError):
                 fields = Fields(message.get("body", b""))
                 _fit(fields, path, scope["app"].state)
-                if path.endswith(_RESPONSES) and fields.get("stream"):
-                    send = self._overflows.reporting(scope, fields.get("model"), send)
+                if path.endswith(_RESPONSES):
+                    if fields.get("stream"):
+                        send = self._overflows.reporting(scope, fields.get("model"), send)
+                elif all(fields.get(name) not in (0, "0") for name in _REPLY_LIMITS):
+                    context = scope["app"].state.vllm_config.model_config.max_model_len
+                    send = reporting_full_context(context, send)
                 message = {**message, "body": fields.encode()}
             return message
 
@@ -50,9 +55,10 @@ def _fit(fields: Fields, path: str, state: State) -> None:
     config, switches = state.vllm_config, getattr(state.args, "switches", Switches({}, {}))
     history = "input" if path.endswith(_RESPONSES) else "messages"
     replace_attachments(fields, history, config.model_config)
+    _limit_reply(fields, config.model_config.max_model_len)
     if path.endswith(_MESSAGES):
         can_budget = bool(config.reasoning_config and config.reasoning_config.enabled)
-        _honour_thinking(fields, switches, can_budget)
+        _honour_thinking(fields, switches, can_budget, state.args.reasoning_effort_map or {})
         _honour_context_management(fields, switches)
     elif path.endswith(_RESPONSES):
         match fields.get("reasoning"):
@@ -60,10 +66,27 @@ def _fit(fields: Fields, path: str, state: State) -> None:
                 _add_kwargs(fields, switches.keep_thinking)
 
 
-def _honour_thinking(fields: Fields, switches: Switches, can_budget: bool) -> None:
+def _limit_reply(fields: Fields, context: int) -> None:
+    """Lower a limit that exceeds the whole context. vLLM refuses those, and lowers any other."""
+    for name in _REPLY_LIMITS:
+        if isinstance(limit := fields.get(name), int) and limit > context:
+            fields.set(name, context)
+            match fields.get("thinking"):
+                # No reply can reach this budget, and vLLM wants one that is under the limit.
+                case {"type": "enabled", "budget_tokens": int(budget)} if context <= budget < limit:
+                    fields.set("thinking", {"type": "adaptive"})
+
+
+def _honour_thinking(
+    fields: Fields, switches: Switches, can_budget: bool, effort_map: dict[str, str]
+) -> None:
+    think = switches.think
+    match fields.get("output_config"):
+        case {"effort": str(effort)} if effort_map.get(effort) == "none":
+            think = {}  # The server's owner has turned thinking off for this effort.
     match fields.get("thinking"):
         case {"type": "enabled" | "adaptive" as kind}:
-            _add_kwargs(fields, switches.think)
+            _add_kwargs(fields, think)
             if kind == "enabled" and not can_budget:  # vLLM would refuse every such request.
                 fields.set("thinking", {"type": "adaptive"})
                 logger.warning_once(

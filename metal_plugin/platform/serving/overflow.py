@@ -11,13 +11,41 @@ from contextlib import suppress
 from http import HTTPStatus
 from uuid import uuid4
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import Message, Scope, Send
 
 from metal_plugin.models.configs import Config
 
-# vLLM has no code for this error, so these are its wordings.
-_OVERFLOW = re.compile(rb"maximum context length|exceeds the max_model_len")
+# vLLM has no code for this error, so these are its wordings. They count only near the start of
+# the message, since other errors go on to quote the conversation.
+_OVERFLOW = re.compile(rb'"message":"[^"]{0,60}(maximum context length|exceeds the max_model_len)')
+_NO_ROOM = re.compile(rb'(?<="message":")max_tokens must be at least 1, got 0[^"]*')
+
+
+def reporting_full_context(context: int, send: Send) -> Send:
+    """Return `send` for a Chat or Messages request that does not itself ask for zero tokens.
+
+    If the prompt exactly fills the context, vLLM lowers `max_tokens` to 0 and then refuses that.
+    """
+    refusal: Message | None = None
+
+    async def send_reported(message: Message) -> None:
+        nonlocal refusal
+        if message.get("status") == HTTPStatus.BAD_REQUEST:
+            refusal = message
+            return
+        if refusal:
+            wording = (
+                f"This model's maximum context length is {context} tokens, and your prompt leaves "
+                "none for a reply. Please reduce the length of the input prompt."
+            )
+            message = {**message, "body": _NO_ROOM.sub(wording.encode(), message["body"])}
+            MutableHeaders(scope=refusal)["content-length"] = str(len(message["body"]))
+            await send(refusal)
+            refusal = None
+        await send(message)
+
+    return send_reported
 
 
 class Overflows:
