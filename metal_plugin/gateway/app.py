@@ -13,6 +13,7 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from metal_plugin.gateway import routes
@@ -37,14 +38,14 @@ _RESCAN_SECONDS = 1  # Requests make the front look at the disk no more often th
 
 def build_app(fleet: Fleet, api_key: str | None, host: str) -> FastAPI:
     app, front = FastAPI(openapi_url=None), Front(fleet)
-    for path in (*routes.WITH_MODEL, *routes.WITHOUT_MODEL):
-        app.add_route(path, Endpoint(front.forward), ["POST"])
-    for path in routes.ABOUT_A_CHILD:
-        app.add_route(path, Endpoint(front.ask_child), ["GET"])
-    for path, method in routes.STORED_RESPONSES.items():
-        app.add_route(path, Endpoint(front.find_response), [method])
-    app.add_route("/gateway/load", Endpoint(front.load), ["POST"])
-    app.add_route("/v1/idle/release", Endpoint(front.release), ["POST"])
+    endpoints = [
+        *((path, "POST", front.forward) for path in (*routes.WITH_MODEL, *routes.WITHOUT_MODEL)),
+        *((path, "GET", front.ask_child) for path in routes.ABOUT_A_CHILD),
+        *((path, method, front.find_response) for path, method in routes.STORED_RESPONSES.items()),
+        ("/gateway/load", "POST", front.load),
+        ("/v1/idle/release", "POST", front.release),
+    ]
+    app.routes.extend(Route(path, Endpoint(each), methods=[m]) for path, m, each in endpoints)
     app.add_route("/gateway/status", front.status)
     app.add_route("/v1/models", front.models)
     app.add_route("/version", lambda request: JSONResponse({"version": version("vllm")}))
@@ -84,8 +85,9 @@ class Front:
     async def forward(self, request: Request, body: bytes, reply: Reply) -> None:
         fields, path = await read_fields(request, body, self._limit), request.scope["path"]
         model = await self._find(fields.model, routes.WITH_MODEL.get(path, Kind.CHAT))
+        is_stream = fields.stream is True and path in routes.STREAMING
         await Forwarding(request, body, reply).run(
-            self._fleet, self._fleet.slot(model), fields.stream is True, path in routes.WITH_MODEL
+            self._fleet, self._fleet.slot(model), is_stream, path in routes.WITH_MODEL
         )
 
     async def ask_child(self, request: Request, body: bytes, reply: Reply) -> None:

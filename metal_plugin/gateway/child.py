@@ -64,7 +64,8 @@ class Child:
         self.responses = WeakSet[aiohttp.ClientResponse]()  # These are being passed on.
         self._ending, self._ended = asyncio.Event(), asyncio.Event()
         self._last_error, self._last_error_time = "", 0.0
-        self._was_killed = False
+        self._was_killed, self._given_cause = False, ""
+        self.logged_at = monotonic()
 
     async def run(self, command: Sequence[str]) -> None:
         """Start the server, and return once nothing is left of it."""
@@ -75,13 +76,17 @@ class Child:
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
         except OSError as error:
-            self._last_error, self._last_error_time = str(error), monotonic()
+            self._given_cause = str(error)
         finally:
             self.is_ending = True
             self._ended.set()
 
     def stop(self) -> None:
         self.was_stopped |= not self.is_ending
+        self.end()
+
+    def give_up(self, cause: str) -> None:
+        self._given_cause = cause
         self.end()
 
     def end(self) -> None:
@@ -96,7 +101,9 @@ class Child:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._ended.wait(), _CAUSE_SECONDS)
         cause = self._last_error
-        if self._was_killed:
+        if self._given_cause:
+            cause = self._given_cause
+        elif self._was_killed:
             cause = f"The server was killed. {_NO_MEMORY}"
         elif not cause or monotonic() > self._last_error_time + _RECENT_SECONDS:
             cause = f"Its engine ended with no error in the log. {_NO_MEMORY}"
@@ -154,7 +161,8 @@ class Child:
         listener = await asyncio.start_unix_server(self._answer_questions, questions)
         try:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-I", "-S", keeper.__file__, folder, *command, f"--uds={http}"),
+                *(sys.executable, "-I", "-S", keeper.__file__, str(folder), *command),
+                f"--uds={http}",
                 env=environment() | {grants.VARIABLE: questions, "VLLM_RPC_BASE_PATH": str(folder)},
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
@@ -196,6 +204,7 @@ class Child:
             # A line may be too long for the reader, and the terminal may have closed.
             with suppress(ValueError, OSError):
                 line = (await output.readline()).decode(errors="replace").rstrip()
+                self.logged_at = monotonic()
                 if line.startswith(keeper.ENDED):
                     has_ended = True
                 elif (error := _ERROR.search(line)) and not _CONSEQUENCE.search(line):

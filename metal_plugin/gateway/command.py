@@ -29,9 +29,9 @@ def serve_command(model: Model, settings: Settings) -> list[str]:
     options: dict[str, object] = {IDLE: settings.idle_seconds}
     flags = [f"--served-model-name={model.id}", "--no-use-tqdm-on-load"]
     flags += ["--disable-access-log-for-endpoints=/health,/metrics,/v1/models,/v1/idle/release"]
-    if given.kv_offloading_size is not None:
+    if given.kv_offloading_size:
         flags += [f"--kv-offloading-size={given.kv_offloading_size}"]
-    elif settings.kv_offloading_size:
+    elif given.kv_offloading_size is None and settings.kv_offloading_size:
         flags += [f"--kv-offloading-size={settings.kv_offloading_size}"]
         options[DISK_BY_DEFAULT] = True
     # vLLM merges keys that come one by one, where a second JSON object would replace the first.
@@ -82,5 +82,5 @@ def _spellings(flag: str) -> tuple[str, str]:
 
 _PARSER = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
 _PARSER.add_argument(*_spellings("additional-config"), type=json_object, default={})
-_PARSER.add_argument(*_spellings("kv-offloading-size"))
+_PARSER.add_argument(*_spellings("kv-offloading-size"), type=float)
 _PARSER.add_argument(*_spellings("lora-modules"), nargs="+", default=[])

@@ -19,7 +19,7 @@ from metal_plugin.gateway.child import UNREACHABLE, Child
 from metal_plugin.gateway.command import Settings, serve_command
 from metal_plugin.gateway.replies import NO_ROOM, Refusal, failed, shutting_down
 from metal_plugin.gateway.room import Room
-from metal_plugin.gateway.slot import PlanRequest, Slot
+from metal_plugin.gateway.slot import PlanRequest, Slot, State
 from metal_plugin.memory.ledger import Claim, claims_folder, read_claims
 from metal_plugin.memory.system import free_memory, gib
 
@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 _SLEEP_FACTOR = 6  # A child ends once it has slept for this many times --idle-seconds.
 _MAX_ASLEEP = 4  # A sleeping child still holds its Python processes.
 SETTLING_SECONDS = 2.0  # The system may take this long to count released buffers as free memory.
+HUNG_SECONDS = 900.0  # A start fails if it logs nothing for this long.
 _RETRY_SECONDS = 0.2  # A child that is still aborting a request is asked to release this often.
 
 
@@ -43,8 +44,8 @@ class Fleet:
     def slot(self, model: Model) -> Slot:
         if (slot := self.slots.get(model.id)) is None:
             slot = self.slots[model.id] = Slot(model)
-        elif slot.child is None:
-            slot.model = model  # A newer download has another folder.
+        elif slot.child is None and model != slot.model:  # A newer download has another folder.
+            slot.model, slot.least = model, 0
         return slot
 
     async def acquire(self, slot: Slot) -> Child:
@@ -53,6 +54,8 @@ class Fleet:
             raise shutting_down()
         if slot.admits:
             return self._admit(slot)
+        if refusal := self._over_budget(slot):
+            raise refusal
         if not slot.waiters and (slot.child is None or slot.child.is_ready):
             slot.wanted_at = monotonic()
         slot.waiters.append(admitted := asyncio.get_running_loop().create_future())
@@ -100,6 +103,7 @@ class Fleet:
             if any(slot.child for slot in self.slots.values()):
                 self._read_claims()
                 self._end_sleepers()
+                self._end_hung_starts()
                 self._schedule()
 
     async def close(self) -> None:
@@ -168,9 +172,25 @@ class Fleet:
                 held_now[slot] = held_soon[slot] = slot.held
         return leavers
 
+    def _over_budget(self, slot: Slot) -> Refusal | None:
+        """Refuse a model that cannot fit even alone, before any other makes room for it."""
+        model = slot.model
+        may_shrink = any(flag.startswith(("--dtype", "--quantization")) for flag in model.flags)
+        if (least := slot.least or (0 if may_shrink else model.size)) <= self._budget:
+            return None
+        fix = "Choose a smaller model or a lower-bit quantization."
+        if self._settings.gpu_memory_utilization:
+            fix = "Raise --gpu-memory-utilization, or choose a smaller model or --max-model-len."
+        slot.error = (
+            f"{model.id} needs {gib(least)}, and the models have {gib(self._budget)}. {fix}"
+        )
+        return Refusal(HTTPStatus.SERVICE_UNAVAILABLE, NO_ROOM, slot.error)
+
     def _waits_for_a_start(self, slot: Slot) -> bool:
         """Chat models start one at a time, since the first one's plan may leave no room."""
-        is_starting = any(s.is_chat and s.child and not s.planned for s in self.slots.values())
+        is_starting = any(
+            s.is_chat and s.child and s.waiters and not s.planned for s in self.slots.values()
+        )
         return slot.is_chat and slot.child is None and is_starting
 
     def _give_memory(self, slot: Slot, spare: int) -> None:
@@ -202,10 +222,24 @@ class Fleet:
                 assert slot.child
                 self._spawn(_stop_after_counting(slot, slot.child))
 
+    def _end_hung_starts(self) -> None:
+        for slot in self.slots.values():
+            if (
+                (child := slot.child)
+                and slot.state is State.LOADING
+                and monotonic() > max(child.logged_at, slot.changed_at) + HUNG_SECONDS
+            ):
+                child.give_up(
+                    f"It made no progress for {HUNG_SECONDS:g} seconds. Check its drive, and "
+                    "whether macOS is asking for a permission."
+                )
+
     # What the children do
 
     async def _run(self, slot: Slot, child: Child) -> None:
         logger.info("Starting %s.", slot.model.id)
+        await asyncio.to_thread(self.catalog.scan)  # Its files may have moved to a new snapshot.
+        slot.model = self.catalog.models.get(slot.model.id, slot.model)
         await child.run(serve_command(slot.model, self._settings))
         if not child.was_stopped:
             slot.error = await child.cause()
@@ -223,6 +257,13 @@ class Fleet:
     def _notice_change(self, slot: Slot) -> None:
         if slot.is_up and slot.child:
             logger.info("%s is ready, with %s.", slot.model.id, gib(slot.held))
+            context, before = slot.child.max_model_len or 0, slot.max_model_len or 0
+            if context < before:
+                logger.warning(
+                    "%s now has a context of %d tokens, down from %d. Start its agents again, or "
+                    "fix it with --max-model-len in the config file.",
+                    *(slot.model.id, context, before),
+                )
             slot.max_model_len, slot.loaded = slot.child.max_model_len, 0
             slot.changed_at = slot.last_used = monotonic()
             slot.has_claimed = slot in self._read_claims()[0]
@@ -238,13 +279,10 @@ class Fleet:
         least, wanted = question["least"], question["wanted"]
         granted = asyncio.get_running_loop().create_future()
         slot.plan_request = PlanRequest(least if slot.is_chat else wanted, wanted, granted)
-        if least > self._budget and slot.child:
-            slot.error = (
-                f"{slot.model.id} needs {gib(least)}, and --gpu-memory-utilization allows "
-                f"{gib(self._budget)}. Raise that, or lower the model's --max-model-len."
-            )
-            logger.error("%s", slot.error)
-            _refuse_waiters(slot, Refusal(HTTPStatus.SERVICE_UNAVAILABLE, NO_ROOM, slot.error))
+        slot.least = least
+        if (refusal := self._over_budget(slot)) and slot.child:
+            logger.error("%s", refusal)
+            _refuse_waiters(slot, refusal)
             slot.child.stop()
         self._schedule()
         return {"granted": await granted}
@@ -277,7 +315,9 @@ class Fleet:
         for slot in by_group.values():
             if slot.is_up and slot.has_claimed and not (slot.num_running or slot.is_releasing):
                 held = slot.planned if slot in ours else 0
-                if held != slot.held:
+                # A request that was just aborted may still wake the child.
+                is_settled = held or monotonic() > slot.last_used + SETTLING_SECONDS
+                if held != slot.held and is_settled:
                     slot.held, slot.changed_at = held, monotonic()
         return ours, others
 

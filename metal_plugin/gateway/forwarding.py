@@ -111,9 +111,14 @@ class Forwarding:
         """Pass the response on, or return its body if that says that the child cannot wake."""
         reply, status = self._reply, response.status
         headers = [header for header in response.raw_headers if header[0] not in _NOT_RETURNED]
+        # A child that is told to end aborts its requests, and reports each as a success.
+        ended_well: list[bool] = []
+        response.content.on_eof(lambda: ended_well.append(not child.is_ending))
         if response.content_type == "text/event-stream":
             await reply.start(status, headers)
             async for events in response.content.iter_any():
+                if child.is_ending and not any(ended_well):
+                    raise await _broken_off(child)
                 if _ERROR_EVENT.search(events) and not await child.is_healthy():
                     raise await _broken_off(child)  # vLLM's own event does not give the cause.
                 await reply.write(events)
@@ -122,7 +127,8 @@ class Forwarding:
         body = await response.read()
         if status == HTTPStatus.SERVICE_UNAVAILABLE and _CANNOT_WAKE.search(body):
             return body
-        if status >= HTTPStatus.INTERNAL_SERVER_ERROR and not await child.is_healthy():
+        has_failed = status >= HTTPStatus.INTERNAL_SERVER_ERROR and not await child.is_healthy()
+        if has_failed or not any(ended_well):
             raise await _broken_off(child)
         if reply.has_started:
             await reply.end_with_error(status, body)

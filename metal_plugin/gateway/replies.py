@@ -99,7 +99,7 @@ class Reply:
             name, end, data = "event: error\n", "", data | {"type": "error"}
         elif self._path.startswith(_RESPONSES):
             error = {"code": "server_error" if status >= 500 else "invalid_prompt"}
-            response = {"object": "response", "status": "failed", "output": []}
+            response: dict[str, object] = {"object": "response", "status": "failed", "output": []}
             response |= {"error": error | {"message": message}}
             name, end = "event: response.failed\n", ""
             data = {"type": "response.failed", "response": response}

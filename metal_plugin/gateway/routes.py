@@ -21,6 +21,12 @@ WITH_MODEL = {
     **dict.fromkeys(("/v1/audio/transcriptions", "/v1/audio/translations"), Kind.SPEECH),
     "/classify": Kind.CLASSIFICATION,
 }
+# Those of them that answer `stream` with events.
+STREAMING = (
+    *("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"),
+    *("/cohere/v2/chat", "/inference/v1/generate", "/invocations"),
+    *("/v1/audio/transcriptions", "/v1/audio/translations"),
+)
 # These need only the tokenizer, so a sleeping child answers them without waking.
 WITHOUT_MODEL = (
     *("/tokenize", "/detokenize", "/v1/messages/count_tokens"),

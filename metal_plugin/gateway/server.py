@@ -25,10 +25,11 @@ _OPEN_FILES = 4096  # A request takes two, and macOS allows 256 by default.
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        if sys.platform == "darwin":  # macOS would let us hide a server on all addresses.
-            with socket.socket(family) as trial:
+        # macOS lets a server on all addresses and one on the loopback address share a port.
+        for other in ("", "localhost") if sys.platform == "darwin" else ():
+            with socket.socket() as trial:
                 trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                trial.bind(("", port))
+                trial.bind((other, port))
         return socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
@@ -70,18 +71,18 @@ class Server(uvicorn.Server):
         assert sockets
         await super().startup(sockets)
         self._announce(sockets[0].getsockname()[1])
-        self._background = [*map(asyncio.create_task, (self._fleet.watch(), self._load_first()))]
+        self._background = [*map(asyncio.create_task, (self._fleet.watch(), self._load_default()))]
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """End the children first, so that each open request gets an error that says why."""
         logger.info("Shutting down.")
         await asyncio.gather(self._fleet.close(), super().shutdown(sockets))
 
-    async def _load_first(self) -> None:
+    async def _load_default(self) -> None:
         catalog = self._fleet.catalog
         if catalog.named:
             with suppress(Refusal):  # The log has the cause.
-                await self._fleet.load(self._fleet.slot(next(iter(catalog.models.values()))))
+                await self._fleet.load(self._fleet.slot(catalog.get(None)))
 
     def _announce(self, port: int) -> None:
         catalog = self._fleet.catalog

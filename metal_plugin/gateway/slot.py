@@ -45,6 +45,7 @@ class Slot:
     planned: int = 0  # The bytes that its child was granted, and takes again when it wakes.
     loaded: int = 0  # The bytes of weights that a loading child has read.
     plan_request: PlanRequest | None = None
+    least: int = 0  # Its smallest plan, once a child has worked that out.
     has_claimed: bool = False  # Whether its child's claim shows when that sleeps.
 
     waiters: list[asyncio.Future[Child]] = field(default_factory=list)

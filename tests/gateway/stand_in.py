@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import select
+import signal
 import subprocess
 import sys
 import threading
@@ -29,6 +30,7 @@ class Engine:
         self.options, self.folder = options, Path(options.model)
         self.settings = DEFAULTS | json.loads((self.folder / "stand_in.json").read_text())
         self.claim = ledger.claims_folder() / f"{os.getpid()}.json"
+        self.is_ending = False
         self.lock, self.counters = threading.Lock(), Counter()
         self.num_running, self.is_awake, self.last_used = 0, False, time.monotonic()
 
@@ -51,6 +53,11 @@ class Engine:
         self.plan = grants.wait_for_grant(self.settings["least"] or wanted, wanted)
         self.wake()
         self.last_used = time.monotonic()
+
+    def end(self, number, frame):
+        self.is_ending = True
+        time.sleep(0.1 if self.num_running else 0)
+        os._exit(0)
 
     def wake(self):
         ledger.write_claim(self.claim, str(os.getpid()), self.plan, True)
@@ -138,6 +145,8 @@ class Handler(BaseHTTPRequestHandler):
         for index in range(fields.get("max_tokens", 3)):
             if select.select([self.connection], [], [], fields.get("token_seconds", 0))[0]:
                 raise ConnectionResetError
+            if engine.is_ending:  # vLLM reports an aborted request as a success.
+                break
             if index == fields.get("crash_at"):
                 print("(EngineCore pid=1) ERROR [core.py:1] RuntimeError: The GPU has gone.")
                 os._exit(1)
@@ -169,4 +178,5 @@ if __name__ == "__main__":
     parser.add_argument("--additional-config.idle_seconds", dest="idle_seconds", type=float)
     engine = Engine(parser.parse_known_args()[0])
     engine.load()
+    signal.signal(signal.SIGTERM, engine.end)
     Server(engine.options.uds, Handler).serve_forever(0.05)

@@ -22,6 +22,7 @@ from metal_plugin.gateway import command, fleet, replies, slot
 command.VLLM = (sys.executable, {str(Path(__file__).with_name("stand_in.py"))!r})
 replies.KEEP_ALIVE_SECONDS = float(os.getenv("KEEP_ALIVE_SECONDS", replies.KEEP_ALIVE_SECONDS))
 slot.TURN_SECONDS = fleet.SETTLING_SECONDS = 0.05
+fleet.HUNG_SECONDS = float(os.getenv("HUNG_SECONDS", fleet.HUNG_SECONDS))
 main()
 """
 _CONFIGS = {

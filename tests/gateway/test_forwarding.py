@@ -22,6 +22,7 @@ default = "local"
 [aliases]
 local = "chat"
 [flags]
+held = '--kv-offloading-size 0'
 chat = '''--additional_config '{"wire_memory": false}' --lora-modules tuned=/a --max-model-len 9'''
 """
 
@@ -33,6 +34,7 @@ def served(tmp_path_factory):
         fake_model(home / "models" / name)
     for kind in ("embedding", "speech"):
         fake_model(home / "models" / kind, kind)
+    fake_model(home / "models" / "late", load_seconds=0.1)
     fake_model(home / "models" / "broken", error="The weights are damaged.")
     (home / "config.toml").write_text(CONFIG)
     flags = ("--models-dir=models", "--config=config.toml", f"--api-key={KEY}")
@@ -179,6 +181,11 @@ def test_streams_get_keep_alives_while_the_model_loads(served):
     assert re.fullmatch(r"(event: ping\n.*\n\n)+event: error\n.*Too long.*\n\n", messages)
     assert re.fullmatch(r"(: keep-alive\n\n)+event: response.failed\n.*Too long.*\n\n", responses)
     assert len(served.events("held", "request")) == 3
+    assert "offloading" not in str(served.events("held", "start"))
+
+
+def test_a_route_that_cannot_stream_gets_no_keep_alives(served):
+    assert served.post("/v1/completions/render", "late", stream=True).json()["model"] == "late"
 
 
 def test_a_refused_stream_keeps_its_status(served):

@@ -1,6 +1,7 @@
 """The front's start and end, and what it leaves behind, with stand-in children."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -76,6 +77,16 @@ def test_a_killed_child_or_keeper_leaves_nothing_and_an_idle_one_ends(tmp_path):
         for host, status in (("example.com:8000", 403), ("localhost:1", 200), ("[::1]:1", 200)):
             assert served.http.get("/v1/models", headers={"host": host}).status_code == status
         assert psutil.Process(served.process.pid).memory_info().rss < 150 * 10**6
+
+
+def test_a_start_that_hangs_fails_and_one_follows_files_that_moved(tmp_path):
+    (fake_model(tmp_path / "first/hung") / "hold").touch()
+    fake_model(tmp_path / "first/moved")
+    fake_model(tmp_path / "second/moved")
+    with front(tmp_path, "--models-dir=first", "--models-dir=second", HUNG_SECONDS=4) as served:
+        assert "hung could not start: It made no progress" in served.chat("hung").text
+        shutil.rmtree(tmp_path / "first/moved")
+        assert served.chat("moved").is_success
 
 
 @pytest.mark.parametrize(

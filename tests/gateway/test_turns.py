@@ -10,6 +10,8 @@ from metal_plugin.gateway.catalog import Kind, Model
 from metal_plugin.gateway.room import Room
 from tests.gateway.support import MIB, budget_flags, fake_model, front, wait_for
 
+pytestmark = pytest.mark.slow
+
 BUDGET = 160 * MIB
 # In MiB. A plan of 0 takes all that the front offers, as a large model's does.
 PLANS = {"a": 100, "b": 100, "greedy": 0, "x": 50, "y": 50, "z": 50, "huge": 200}
@@ -20,6 +22,7 @@ def running(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     for name, plan in PLANS.items():
         fake_model(home / "models" / name, size=MIB, plan=plan * MIB)
+    fake_model(home / "models/heavy", size=2 * BUDGET)
     fake_model(home / "models/elastic", size=MIB, plan=100 * MIB, least=30 * MIB)
     for kind in ("embedding", "reranking"):
         fake_model(home / "models" / kind, kind, size=10 * MIB, plan=0)
@@ -136,9 +139,10 @@ def test_a_child_that_cannot_wake_is_started_again(served, code):
 
 def test_a_plan_over_the_budget_is_refused_and_evicts_nobody(served):
     use(served, "a")
-    response = served.chat("huge")
-    assert (response.status_code, response.json()["error"]["code"]) == (503, "insufficient_memory")
-    assert "--gpu-memory-utilization" in response.text and awake(served) == {"a"}
+    for response in map(served.chat, ("heavy", "huge", "huge")):
+        assert response.status_code == 503 and "insufficient_memory" in response.text
+        assert "--gpu-memory-utilization" in response.text and awake(served) == {"a"}
+    assert [len(served.events(name, "start")) for name in ("heavy", "huge")] == [0, 1]
 
 
 def test_only_a_few_children_stay_asleep(served):
