@@ -30,9 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def read_catalog(options: argparse.Namespace, named: Sequence[str] = ()) -> "Catalog":
     """Return the catalog that the flags describe, or raise a ValueError of one line."""
     from metal_plugin.gateway.catalog import Catalog
+    from metal_plugin.gateway.command import read_flags
     from metal_plugin.gateway.config import read_config
 
-    return Catalog(read_config(options.config), options.models_dirs, named)
+    config = read_config(options.config)
+    for name, flags in config.flags.items():
+        read_flags(name, flags)
+    return Catalog(config, options.models_dirs, named)
 
 
 def _parse_path(text: str) -> Path:

@@ -84,6 +84,7 @@ def report_plan(
 def context_alone(folder: Path, flags: Sequence[str]) -> int:
     """Return the context that a model would get with these flags, if no other engine ran."""
     parsed = _serve_parser().parse_args([f"--model={folder}", *flags])
+    parsed.kv_offloading_size = parsed.kv_offloading_size or None  # To the front, 0 means off.
     device = MemoryClaim().beside_others(read_device())
     free = min(device.free + device.claimed, device.ram or device.working_set)
     report = Report(system="", versions={}, notes=[], checks={})

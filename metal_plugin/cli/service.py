@@ -18,6 +18,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from metal_plugin.backend import VARIABLE, is_active, selected_backend
 from metal_plugin.cli import models, serve
 from metal_plugin.log import printable
 from metal_plugin.network import LOOPBACK
@@ -63,6 +64,9 @@ def _install(options: argparse.Namespace) -> int:
         raise ValueError("The service belongs to your own login. Run this without sudo.")
     if options.port == 0 or options.api_key == "":
         raise ValueError("A service needs a --port other than 0, and no empty --api-key.")
+    if not is_active():
+        raise ValueError(f"The plugin is off. Unset {VARIABLE}, or set it to portable.")
+    selected_backend()  # This refuses an unknown one.
     job, old = _make_job(options), _read_job()
     content = plistlib.dumps(job)
     if not (old and _is_loaded() and _address(old)[1] == options.port):

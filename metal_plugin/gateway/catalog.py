@@ -58,12 +58,20 @@ class Catalog:
         self.models, self.left_out = self._read_disk()
         self._on_disk = set(self.models)
         if named:
-            self.models = {model.id: model for model in map(self._named_model, named)}
+            models = (self._named_model(name, self.models) for name in named)
+            self.models = {model.id: model for model in models}
 
     def scan(self) -> None:
-        """Look at the disk again, unless the models were named. This may run in a thread."""
-        if not self.named:
-            self.models, self.left_out = self._read_disk()
+        """Look at the disk again. This may run in a thread.
+
+        A named model stays listed even if it has gone, and moves to a newer download of itself.
+        """
+        on_disk, self.left_out = self._read_disk()
+        models = dict(self.models) if self.named else on_disk
+        for name in models if self.named else ():
+            with suppress(ValueError):
+                models[name] = self._named_model(name, on_disk)
+        self.models = models
 
     def get(self, name: str | None) -> Model:
         """Return the listed model with this id or alias, or with no name, the default one."""
@@ -80,14 +88,20 @@ class Catalog:
         )
 
     def warnings(self) -> list[str]:
-        """Return a line for each model that the config file names, and that is not on the disk."""
+        """Return a line for each model that the config file names, and that is not served."""
         config = self.config
         names = filter(None, (config.default, *config.aliases.values(), *config.flags))
-        return [
+        lines = [
             f"The config file names {name}, which is not among the models on the disk."
             for name in dict.fromkeys(names)
             if name not in self._on_disk and name not in self.models
         ]
+        if self.named and config.default in self._on_disk - set(self.models):
+            lines.append(
+                f"The config file's default, {config.default}, is not among the named models, so "
+                f"the default is {self.get(None).id}."
+            )
+        return lines
 
     def _default(self, models: dict[str, Model]) -> Model:
         if self.named:
@@ -122,10 +136,10 @@ class Catalog:
                     left_out.setdefault(name, printable(f"{name} {reason}"))
         return {name: models[name] for name in sorted(models, key=str.casefold)}, left_out
 
-    def _named_model(self, name: str) -> Model:
+    def _named_model(self, name: str, on_disk: dict[str, Model]) -> Model:
         name = self.config.aliases.get(name, name)
-        if name in self.models:
-            return self.models[name]
+        if name in on_disk:
+            return on_disk[name]
         if name and (folder := Path(name).expanduser()).is_dir():
             try:
                 return self._read(name.rstrip("/"), folder.resolve(), is_named=True)

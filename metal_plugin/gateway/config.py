@@ -14,6 +14,7 @@ RESERVED_FLAGS = (
     *("--host", "--port", "--uds", "--api-key", "--root-path", "--ssl-"),
     *("--model", "--served-model-name", "--config", "--headless", "--grpc", "--api-server-count"),
     *("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size"),
+    *("--allowed-origins", "--allowed-methods", "--allowed-headers", "--allow-credentials"),
     *("-tp", "-pp", "-dp"),
 )
 _SETTINGS = ("version", "default", "aliases", "flags")
@@ -35,8 +36,8 @@ def default_file() -> Path:
 
 def read_config(file: Path | None = None) -> Config:
     """Read a file, or the default one if there is one. Any mistake is a ValueError of one line."""
-    if file is None and not os.path.lexists(file := default_file()):
-        return Config()
+    if file is None:
+        return read_config(default_file()) if os.path.lexists(default_file()) else Config()
     try:
         return _parse(tomllib.loads(file.read_text("utf-8-sig")))
     except OSError as error:

@@ -27,7 +27,8 @@ def lm_studio_folder() -> Path:
     with suppress(OSError, ValueError):
         home = Path((Path.home() / ".lmstudio-home-pointer").read_text().strip() or home)
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return home / (json.loads((home / "settings.json").read_bytes())["downloadsFolder"] or None)
+        if moved := json.loads((home / "settings.json").read_bytes())["downloadsFolder"]:
+            return Path(home, moved)
     return home / "models"
 
 

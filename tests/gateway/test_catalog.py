@@ -247,6 +247,19 @@ def test_named_models_are_the_only_ones(home, monkeypatch):
         Catalog(named=["org/absent"])
 
 
+def test_a_named_model_moves_to_its_new_snapshot(home):
+    old = download(home, "org/a")
+    download(home, "org/b")
+    catalog = Catalog(Config("org/b"), named=["org/a"])
+    assert ["the default is org/a" in line for line in catalog.warnings()] == [True]
+    shutil.rmtree(old)
+    catalog.scan()
+    assert catalog.get(None).path == old
+    new = download(home, "org/a", "b")
+    catalog.scan()
+    assert [model.path for model in catalog.models.values()] == [new]
+
+
 def test_it_imports_nothing_heavy(home):
     download(home, "org/a")
     code = (

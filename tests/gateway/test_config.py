@@ -105,6 +105,7 @@ def test_only_the_default_file_may_be_missing(tmp_path, monkeypatch):
         (V1 + '[flags]\na = "--x \u2014dtype float32"', "plain hyphens"),
         (V1 + '[flags]\na = "--port=1"', "'--port', which"),
         (V1 + '[flags]\na = "--x --api_key k"', "'--api-key', which"),
+        (V1 + '[flags]\na = "--allowed-origins []"', "'--allowed-origins', which"),
         (V1 + '[flags]\na = "--ssl-keyfile k"', "'--ssl-keyfile', which"),
     ],
     ids=lambda value: repr(value)[-30:],

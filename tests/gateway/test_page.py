@@ -40,15 +40,14 @@ def page(browser):
     page.close()
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    home = tmp_path_factory.mktemp("home")
-    shelf = home / ".lmstudio/models"
+@pytest.fixture
+def server(tmp_path):
+    shelf = tmp_path / ".lmstudio/models"
     fake_model(shelf / "org/chat", size=500 * MIB, plan=600 * MIB)
     fake_model(shelf / "org/embedder", "embedding", plan=200 * MIB)
     fake_model(shelf / "org/broken", error=MARKUP)
     fake_model(shelf / "org" / MARKUP)
-    with front(home) as running:
+    with front(tmp_path) as running:
         yield running
 
 
@@ -76,7 +75,6 @@ def steer(page, **fields):
 
 
 def test_a_model_is_loaded_and_released_from_the_keyboard(page, server):
-    server.post("/v1/idle/release")
     page.goto(server.url)
     expect(row(page, "org/chat")).to_contain_text("chat · 500 MiB")
     expect(page.locator("#chat-model option")).to_have_text(
@@ -94,7 +92,8 @@ def test_a_model_is_loaded_and_released_from_the_keyboard(page, server):
 
     expect(page.get_by_label("Release org/embedder")).to_be_focused()
     page.keyboard.press("Enter")
-    expect(row(page, "org/embedder")).to_contain_text("asleep")
+    expect(row(page, "org/embedder")).to_contain_text("Asleep")
+    expect(page.get_by_label("Load org/embedder")).to_be_disabled()
     expect(page.locator("#legend li")).to_have_text(["org/chat 600 MiB", re.compile("Unplanned")])
 
 

@@ -13,10 +13,9 @@ import pytest
 from huggingface_hub import constants
 
 from metal_plugin import cli
-from metal_plugin.cli import service as service_module
 from metal_plugin.cli.service import LABEL
 from tests.gateway.disk import write_model
-from tests.gateway.support import environment, is_gone
+from tests.gateway.support import environment, is_gone, wait_for
 
 
 @pytest.fixture(autouse=True)
@@ -95,15 +94,17 @@ def test_it_is_installed_replaced_and_removed(home, service, port):
 
 
 @pytest.mark.slow
-def test_a_job_that_fails_shows_the_end_of_its_log(home, service, port, monkeypatch):
-    os.environ["METAL_PLUGIN_BACKEND"] = "off"
-    monkeypatch.setattr(service_module, "_START_SECONDS", 0)
-    assert service("install", "--port", port)[0] == 1
-    job = job_process(home)
-    assert service_module._wait(lambda: is_gone(job), 30)
+def test_a_job_that_fails_at_login_shows_the_end_of_its_log(home, service, port):
+    (home / "launchd/no_login").touch()
+    Path("my.toml").write_text("version = 1")
+    service("install", "--port", port, "--config", "my.toml")
+    Path("my.toml").write_text("version = 7")
+    (home / "launchd/no_login").unlink()
+    subprocess.run(["launchctl", "bootstrap", f"gui/{os.getuid()}", job_file(home)], check=True)
+    wait_for(lambda: (home / "Library/Logs/metal-plugin.log").read_text().endswith("\n"))
     code, output = service("status")
     assert code == 1
-    assert "does not answer" in output and "The plugin is off" in output
+    assert "does not answer" in output and "Its version is 7" in output
 
 
 def test_the_job_needs_neither_this_folder_nor_this_shell(home, service, port):
@@ -145,6 +146,11 @@ def test_a_mistake_is_one_line_and_installs_nothing(home, service, port):
     assert "empty --api-key" in refusal("--api-key", "")
     with socket.create_server(("127.0.0.1", port)):
         assert f"Port {port} is in use" in refusal()
+    Path("broken.toml").write_text('version = 1\n[flags]\na = "--additional-config 7"')
+    assert "flags of a" in refusal("--config", "broken.toml")
+    for backend, cause in (("off", "is off"), ("metl", "not a backend")):
+        os.environ["METAL_PLUGIN_BACKEND"] = backend
+        assert cause in refusal()
     os.environ["SUDO_USER"] = "ann"
     assert "without sudo" in refusal()
     os.environ["PATH"] = str(home / "work")

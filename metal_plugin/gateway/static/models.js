@@ -2,7 +2,7 @@
 
 import { byId, count, describe, fromTemplate, request, setText, size } from "./common.js";
 
-const STATES = { stopped: "On disk", waiting: "Waiting for memory" };
+const STATES = { stopped: "On disk", waiting: "Waiting for memory", asleep: "Asleep until asked" };
 const rows = new Map(); // A model keeps its row, so that an update does not move the focus.
 
 export function showModels({ models, default_model }) {
@@ -58,6 +58,6 @@ function updateRow(row, model, isDefault) {
   setText(button, verb);
   button.dataset.route = route;
   button.setAttribute("aria-label", `${verb} ${model.id}`);
-  // Unlike `disabled`, this leaves the focus on the button.
-  button.setAttribute("aria-disabled", isBusy || ["waiting", "loading", "stopping"].includes(model.state));
+  // Only a request wakes a sleeping model. Unlike `disabled`, this leaves the focus on the button.
+  button.setAttribute("aria-disabled", isBusy || !["stopped", "failed", "ready"].includes(model.state));
 }
