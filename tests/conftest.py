@@ -13,7 +13,7 @@ pytest.register_assert_rewrite("tests.census", "tests.parallel.census", "tests.s
 pytest.register_assert_rewrite("tests.parallel.matching")
 
 # The markers of the long checks. A test with one of them runs only if `-m` names that marker.
-_LONG = {"census", "transformers", "soak", "stops", "routes", "parallel", "browser"}
+_LONG = {"census", "transformers", "soak", "stops", "routes", "parallel", "browser", "agents"}
 # These run many kinds of model, and on a CPU MLX calls a C++ compiler for each fused kernel.
 # The census runs them compiled.
 _UNCOMPILED = (
@@ -36,6 +36,7 @@ def pytest_addoption(parser):
     add("--soak-requests", type=int, default=2000, help="how many requests -m soak sends")
     add("--speech-model", default="openai/whisper-tiny", help="the Whisper that -m routes serves")
     add("--speech-backend", default="portable", help="the backend that serves that Whisper")
+    add("--chat-template", help="the file of Qwen3.6's chat template, for -m agents")
 
 
 def _requested_checks(config):

@@ -93,8 +93,7 @@ def _find_endpoint(options: argparse.Namespace) -> Endpoint:
     if name and name not in served and Path(name).is_dir():
         name = str(Path(name).resolve())
     if listing.is_front:
-        if not served.get(name, {}).get("max_model_len"):
-            _say(f"Waiting for {name or 'the default model'} to load.")
+        _say(f"Loading {name or 'the default model'}, unless it is running.")
         loaded = _request(options, "/gateway/load", {"model": name} if name else {})
         if not loaded:
             raise ValueError(f"The server on port {options.port} has stopped. Try again.")

@@ -91,6 +91,17 @@ def network():
 
 
 @contextmanager
+def loopback_only():
+    """Yield the words that run a command in a new namespace with no link, or none on loopback."""
+    if not has_namespaces():
+        yield []
+        return
+    with _namespace(_UNSHARE) as holder:
+        _run(_enter(holder), "ip link set lo up")
+        yield _enter(holder)
+
+
+@contextmanager
 def _namespace(unshare):
     """Yield the id of a process that keeps a new namespace alive until its input is closed."""
     command = [*unshare, "sh", "-c", "echo ready; read -r line"]
