@@ -179,7 +179,7 @@ class Child:
 
     async def _watch(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdin and process.stdout
-        starting = asyncio.create_task(self._wait_until_ready())
+        starting = asyncio.create_task(self._wait_until_ready(process.stdin))
         logging = asyncio.create_task(self._relay_log(process.stdout))
         logging.add_done_callback(lambda _: self.end())
         await self._ending.wait()
@@ -190,12 +190,13 @@ class Child:
             os.killpg(process.pid, signal.SIGKILL)
         await process.wait()
 
-    async def _wait_until_ready(self) -> None:
+    async def _wait_until_ready(self, to_keeper: asyncio.StreamWriter) -> None:
         while not self.is_ready:
             await asyncio.sleep(_POLL_SECONDS)
             with suppress(*UNREACHABLE):
                 served = json.loads(await self.get("/v1/models"))["data"][0]
                 self.max_model_len, self.is_ready = served["max_model_len"], True
+        to_keeper.write(b"ready")
         self._on_change()
 
     async def _relay_log(self, output: asyncio.StreamReader) -> None:

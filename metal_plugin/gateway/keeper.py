@@ -4,6 +4,7 @@ Usage: python keeper.py FOLDER COMMAND...
 
 macOS cannot signal a process when its parent dies. So this small process leads the server's
 process group, and reads a pipe that only the front holds. That pipe closes however the front ends.
+The front writes to it once the server is ready, and so may have conversations to save.
 It imports only the standard library.
 """
 
@@ -23,7 +24,11 @@ _LEAVING_SECONDS = 2  # The server's own children get this long to notice that i
 
 
 def main(folder: str, *command: str) -> None:
-    is_over = Event()
+    is_over, is_ready = Event(), Event()
+
+    def watch_front() -> None:
+        while sys.stdin.buffer.read(1):
+            is_ready.set()
 
     def end_after(wait: Callable[[], object]) -> None:
         wait()
@@ -36,12 +41,12 @@ def main(folder: str, *command: str) -> None:
         )
         relay = Thread(target=_relay, args=[server.stdout])
         relay.start()
-        for wait in (sys.stdin.read, server.wait):
+        for wait in (watch_front, server.wait):
             Thread(target=end_after, args=[wait]).start()
         is_over.wait()
         server.terminate()
         with suppress(subprocess.TimeoutExpired):
-            server.wait(_SAVING_SECONDS)
+            server.wait(_SAVING_SECONDS if is_ready.is_set() else 0)
         server.kill()
         status = server.wait()
         relay.join(_LEAVING_SECONDS)  # The output ends with the last process that shares it.

@@ -177,6 +177,7 @@ if __name__ == "__main__":
         parser.add_argument(name)
     parser.add_argument("--additional-config.idle_seconds", dest="idle_seconds", type=float)
     engine = Engine(parser.parse_known_args()[0])
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # vLLM is slow to end while it loads.
     engine.load()
     signal.signal(signal.SIGTERM, engine.end)
     Server(engine.options.uds, Handler).serve_forever(0.05)

@@ -48,8 +48,8 @@ def test_nothing_outlives_the_front(tmp_path, number):
             served.process.send_signal(number)
             if number == signal.SIGTERM:
                 assert b"shutting down" in streaming.read() and b"shutting down" in loading.read()
-                assert served.process.wait(30) == 0 and "Traceback" not in served.log
-            wait_for(lambda: not left())
+                assert served.process.wait(10) == 0 and "Traceback" not in served.log
+            wait_for(lambda: not left(), seconds=10)
 
 
 def test_a_killed_child_or_keeper_leaves_nothing_and_an_idle_one_ends(tmp_path):
