@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%m-%d %X")
     probe = [sys.executable, "-P", "-c", _READ_WORKING_SET]
     with subprocess.Popen(probe, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as mlx:
-        from metal_plugin.gateway.command import Settings, read_flags
+        from metal_plugin.gateway.command import Settings
         from metal_plugin.gateway.fleet import Fleet
         from metal_plugin.gateway.server import Server, listen
 
@@ -73,8 +73,6 @@ def run(options: argparse.Namespace) -> int:
         if options.api_key == "":
             raise ValueError("--api-key is empty. Give it a value, or leave it out.")
         catalog = models.read_catalog(options, options.models)
-        for name, flags in catalog.config.flags.items():
-            read_flags(name, flags)
         settings = Settings(
             options.idle_seconds, options.kv_offloading_size, options.gpu_memory_utilization
         )
