@@ -46,7 +46,8 @@ class MemoryClaim:
         The front of `metal-plugin serve` answers for its children, whom it can ask to make room.
         """
         if grants.has_front():
-            return replace(device, **grants.ask_for_room(loaded))
+            room = grants.ask_for_room(loaded)
+            return replace(device, free=room["free"], claimed=room["claimed"])
         return self.beside_others(device)
 
     @contextmanager
