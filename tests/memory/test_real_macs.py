@@ -77,7 +77,7 @@ def on_a_mac(size):
         mock.patch.object(system_memory, "psutil", SimpleNamespace(virtual_memory=lambda: system)),
         mock.patch.object(macos, "vm_stat", lambda: vm_stat(size)),
         mock.patch.object(mx, "device_info", lambda: info),
-        mock.patch.object(doctor, "selected_backend", lambda: Backend.METAL),
+        mock.patch("metal_plugin.cli.planning.selected_backend", lambda: Backend.METAL),
     ):
         yield
 
