@@ -13,7 +13,17 @@ pytest.register_assert_rewrite("tests.census", "tests.parallel.census", "tests.s
 pytest.register_assert_rewrite("tests.parallel.matching")
 
 # The markers of the long checks. A test with one of them runs only if `-m` names that marker.
-_LONG = {"census", "transformers", "soak", "stops", "routes", "parallel", "browser", "agents"}
+_LONG = {
+    "census",
+    "transformers",
+    "soak",
+    "stops",
+    "routes",
+    "parallel",
+    "browser",
+    "agents",
+    "llamacpp",
+}
 # These run many kinds of model, and on a CPU MLX calls a C++ compiler for each fused kernel.
 # The census runs them compiled.
 _UNCOMPILED = (
@@ -22,7 +32,14 @@ _UNCOMPILED = (
     *("test_comparison", "test_model_tier"),
     *("test_settings", "test_transformers_census", "test_warm_turns", "test_tuner"),
     *("test_fused_layers", "test_prefill", "test_mutations", "test_sharing"),
-    *("test_restoring", "test_wrong_hits", "test_saving"),
+    *(
+        "test_restoring",
+        "test_wrong_hits",
+        "test_saving",
+        "test_reader",
+        "test_served",
+        "test_llama_cpp",
+    ),
 )
 
 
@@ -36,6 +53,7 @@ def pytest_addoption(parser):
     add("--soak-requests", type=int, default=2000, help="how many requests -m soak sends")
     add("--speech-model", default="openai/whisper-tiny", help="the Whisper that -m routes serves")
     add("--speech-backend", default="portable", help="the backend that serves that Whisper")
+    add("--llama-cpp", type=Path, help="the folder of llama.cpp's source, for -m llamacpp")
     add("--chat-template", help="the file of Qwen3.6's chat template, for -m agents")
 
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import LRUPromptCache
 from mlx_lm.sample_utils import make_sampler
@@ -21,12 +20,12 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.llm_engine import LLMEngine
 
 import shim_torch
-from metal_plugin.arrays import weight_bytes
+from metal_plugin.arrays import named_parameters, weight_bytes
 from metal_plugin.bench.figures import Reply, Turns
 from metal_plugin.bench.workloads import Workload
 from metal_plugin.features.interface import Speculator
 from metal_plugin.models.checkpoint import Checkpoint
-from metal_plugin.models.loading import build_module
+from metal_plugin.models.loading import build_module, read_weights
 
 Prompts = list[list[int]]  # The token ids of one prompt for each stream.
 _MLX_LM_BATCH_SIZE = 32  # This is mlx-lm's default for `completion_batch_size`.
@@ -161,14 +160,15 @@ def load_mlx_lm_model(served: nn.Module, checkpoint: Checkpoint, config: ModelCo
     dtype = shim_torch.mlx_dtype(config.dtype)
     overrides, trusted = config.hf_overrides, config.trust_remote_code
     module = build_module(checkpoint, dtype, overrides, trusted, None, config.max_model_len)
-    loaded = dict(tree_flatten(served.parameters()))
-
-    def shared(path: str, lazy: mx.array) -> mx.array:
-        weight = loaded.get(path, lazy)
-        return weight if (weight.shape, weight.dtype) == (lazy.shape, lazy.dtype) else lazy
-
-    module.update(tree_map_with_path(shared, module.parameters()))
-    mx.eval(module.parameters())
+    loaded = named_parameters(served)
+    shared = {
+        path: weight
+        for path, lazy in named_parameters(module).items()
+        if (weight := loaded.get(path)) is not None
+        and (weight.shape, weight.dtype) == (lazy.shape, lazy.dtype)
+    }
+    module.load_weights(list(shared.items()), strict=False)
+    read_weights(module, progress=False, skip=shared)
     return module
 
 

@@ -83,5 +83,8 @@ def _plan(model: str, mac: int | None, report: Report, tuning_action: str | None
     from metal_plugin.memory.device import read_device, typical_mac
 
     device = typical_mac(mac) if mac else MemoryClaim().beside_others(read_device())
-    report_plan(EngineArgs(model), device, report, tuning_action, is_other_mac=bool(mac))
+    # Offline, the constructor would take any name that is not a path for a Hugging Face id.
+    arguments = EngineArgs(os.curdir)
+    arguments.model = model
+    report_plan(arguments, device, report, tuning_action, is_other_mac=bool(mac))
     return f"{model} fits {device.name}"

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="DIR",
-        help="a folder of models, besides Hugging Face's cache and LM Studio's; may be repeated",
+        help="a folder of models, besides the usual places; may be repeated",
     )
     parser.add_argument(
         "--config",

@@ -10,9 +10,12 @@ from itertools import pairwise
 from pathlib import Path
 
 from metal_plugin.gateway.config import Config, is_usable_name
-from metal_plugin.gateway.stores import find_checkpoints
 from metal_plugin.log import printable
-from metal_plugin.models.families.kinds import Kind, is_drafter, kind_of
+from metal_plugin.models.families.kinds import Kind, is_drafter, kind_of, why_not_served
+from metal_plugin.models.gguf import ollama
+from metal_plugin.models.gguf.header import read_settings
+from metal_plugin.models.gguf.names import complete_parts, models_in
+from metal_plugin.models.stores import find_checkpoints
 from metal_plugin.models.user_files import read_json
 from metal_plugin.models.weight_files import check_complete
 
@@ -140,9 +143,13 @@ class Catalog:
         name = self.config.aliases.get(name, name)
         if name in on_disk:
             return on_disk[name]
-        if name and (folder := Path(name).expanduser()).is_dir():
+        if name and (path := Path(name).expanduser()).exists():
+            # A file in Hugging Face's cache is a link, and only its own name finds its other parts.
+            path = path.resolve() if path.is_dir() else path.absolute()
+            if not any(path.glob("*.safetensors")) and (files := models_in(path)):
+                path = next(iter(files.values())) if len(files) == 1 else path
             try:
-                return self._read(name.rstrip("/"), folder.resolve(), is_named=True)
+                return self._read(name.rstrip("/"), path, is_named=True)
             except _LeftOut as reason:
                 raise ValueError(printable(f"{name} {reason}")) from None
         raise ValueError(
@@ -151,14 +158,17 @@ class Catalog:
             "To download a model, run `hf download` with its id."
         )
 
-    def _read(self, name: str, folder: Path, is_named: bool = False) -> Model:
+    def _read(self, name: str, path: Path, is_named: bool = False) -> Model:
         if not is_usable_name(name):
             raise _LeftOut("has a name that starts with a hyphen or is not printable. Rename it.")
         if name in self.config.aliases:
             raise _LeftOut("is also the name of an alias in the config file. Rename one of them.")
         flags = self.config.flags.get(name, ())
         try:
-            size, kind = _read_safetensors(folder, flags, is_named)
+            if path.is_dir():
+                size, kind = _read_safetensors(path, flags, is_named)
+            else:
+                size, kind = _gguf_bytes(path), Kind.CHAT
         except _LeftOut:
             raise
         except (OSError, ValueError) as error:
@@ -166,13 +176,23 @@ class Catalog:
         except (TypeError, AttributeError, LookupError, RecursionError):
             raise _LeftOut("has a config.json that is not a model's.") from None
         aliases = tuple(alias for alias, model in self.config.aliases.items() if model == name)
-        return Model(name, folder, size, kind, flags, aliases)
+        return Model(name, path, size, kind, flags, aliases)
+
+
+def _gguf_bytes(path: Path) -> int:
+    """Check what the start of a GGUF file says, and return the size of all its parts."""
+    if ollama.is_manifest(path):
+        path = ollama.read_manifest(path).file
+    files = complete_parts(path)
+    if reason := why_not_served(read_settings(files[0])):
+        raise _LeftOut(reason)
+    return sum(file.stat().st_size for file in files)
 
 
 def _read_safetensors(folder: Path, flags: Sequence[str], is_named: bool) -> tuple[int, Kind]:
     """Return a checkpoint's size and kind. One that the user named gets the benefit of a doubt."""
-    if any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors")):
-        raise _LeftOut("is in GGUF, which is not supported.")
+    if not any(folder.glob("*.safetensors")) and (files := models_in(folder)):
+        raise _LeftOut(f"holds several models in GGUF. Name one, such as {min(files.values())}.")
     if not (folder / "config.json").exists():
         is_adapter = (folder / "adapter_config.json").exists()
         raise _LeftOut("is an adapter." if is_adapter else "has no config.json.")

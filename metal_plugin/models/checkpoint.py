@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from mlx_lm.utils import load_config, load_model
 from vllm.config import ModelConfig, VllmConfig
 
@@ -19,9 +21,13 @@ from metal_plugin.hooks import Weights
 from metal_plugin.models import weight_files
 from metal_plugin.models.configs import Config
 from metal_plugin.models.findings import Findings
+from metal_plugin.models.gguf.source import read_source
 
 # Gives the function that builds a config's model, and the class of that function's argument.
 GetModelClasses = Callable[..., tuple[Callable[..., nn.Module], type]]
+# A module has a function under this name if MLX cannot read its weights by itself. It takes a
+# weight's path, and must be called before that weight is evaluated, as `read_weights` does.
+FILL_WEIGHT = "fill_weight"
 
 
 class Checkpoint(ABC):
@@ -64,6 +70,10 @@ class Checkpoint(ABC):
         return files
 
     @abstractmethod
+    def files(self) -> list[Path]:
+        """Return every file that holds weights, those of towers and heads too."""
+
+    @abstractmethod
     def check(self) -> None:
         """Raise an error that names the file, if one is missing or damaged. This reads little.
 
@@ -72,16 +82,23 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def weights(self, part: re.Pattern[str] | None = None) -> Weights:
-        """Return the tensors as lazy arrays.
+        """Return the tensors, as lazy arrays where the format allows that.
 
         If none of their names matches `part`, those that do are added from files beside them.
         """
 
     @abstractmethod
     def load_module(
-        self, config: Config, get_model_classes: GetModelClasses, trust_remote_code: bool
+        self,
+        config: Config,
+        dtype: mx.Dtype,
+        get_model_classes: GetModelClasses,
+        trust_remote_code: bool,
     ) -> nn.Module:
-        """Build a model that follows mlx-lm's conventions, and give it the lazy weights."""
+        """Build a model that follows mlx-lm's conventions, and give it the lazy weights.
+
+        Those that have to be converted are in `dtype`. The others are as they are stored.
+        """
 
     @abstractmethod
     def fingerprint(self) -> str:
@@ -90,6 +107,10 @@ class Checkpoint(ABC):
 
 class SafetensorsCheckpoint(Checkpoint):
     """A folder as transformers or MLX saves it."""
+
+    def files(self) -> list[Path]:
+        sidecars = weight_files.sidecar_files(self.folder, re.compile(""))
+        return weight_files.model_files(self.folder) + sidecars
 
     def check(self) -> None:
         self._unchanged_files("model", partial(_complete_files, self.folder))
@@ -108,7 +129,11 @@ class SafetensorsCheckpoint(Checkpoint):
         return weights
 
     def load_module(
-        self, config: Config, get_model_classes: GetModelClasses, trust_remote_code: bool
+        self,
+        config: Config,
+        dtype: mx.Dtype,
+        get_model_classes: GetModelClasses,
+        trust_remote_code: bool,
     ) -> nn.Module:
         folder, files = self.folder.absolute(), weight_files.model_files(self.folder)
         if code := config.get("model_file"):
@@ -158,13 +183,17 @@ def _load(files: Sequence[Path]) -> Weights:
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """Return the reader for the checkpoint at a local path."""
+    if source := read_source(path):
+        from metal_plugin.models.gguf.checkpoint import GgufCheckpoint  # It imports this module.
+
+        return GgufCheckpoint(path, source.paths[0])
     return SafetensorsCheckpoint(path)
 
 
 def local_checkpoint(vllm_config: VllmConfig, model_config: ModelConfig) -> Checkpoint | None:
-    """Return a model's checkpoint, or None if the model is a Hugging Face id."""
+    """Return a model's checkpoint, or None if its weights are to come from the Hub."""
     folder, download_dir = Path(model_config.model), vllm_config.load_config.download_dir
-    if not folder.is_dir():
+    if not folder.is_dir() or ((source := read_source(folder)) and source.needs_download):
         return None
     # Offline, vLLM turns an id into its snapshot in the default cache, wherever the weights went.
     if download_dir and folder.parent.name == "snapshots":
@@ -179,6 +208,11 @@ def fetch_checkpoint(
     """Return a model's checkpoint. An id is downloaded, with the files that match `sidecars`."""
     if checkpoint := local_checkpoint(vllm_config, model_config):
         return checkpoint
+    if (source := read_source(Path(model_config.model))) and (download := source.download):
+        options: dict[str, Any] = {"revision": download.commit, "cache_dir": download.cache_dir}
+        for name in download.names:
+            hf_hub_download(download.repo_id, name, token=model_config.hf_token, **options)
+        return open_checkpoint(Path(model_config.model))
     code = ["*.py"] if model_config.trust_remote_code else []
     folder = snapshot_download(
         model_config.model,

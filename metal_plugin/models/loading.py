@@ -1,7 +1,7 @@
 """Builds MLX modules from a checkpoint, and reads their weights."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 
 import mlx.core as mx
@@ -9,9 +9,9 @@ import mlx.nn as nn
 from mlx.utils import tree_map_with_path
 from tqdm import tqdm
 
-from metal_plugin.arrays import named_parameters, weight_bytes
+from metal_plugin.arrays import named_parameters
 from metal_plugin.hooks import Conversion, Weights
-from metal_plugin.models.checkpoint import Checkpoint, GetModelClasses
+from metal_plugin.models.checkpoint import FILL_WEIGHT, Checkpoint, GetModelClasses
 from metal_plugin.models.configs import Config, text_config, to_mlx_lm_config
 from metal_plugin.models.families.corrections import correct_model
 from metal_plugin.models.families.settings import check_settings
@@ -72,7 +72,7 @@ def build_module(
         classes = partial(converting_classes, conversion, dtype)
     try:
         classes = wrap_classes(classes) if wrap_classes else classes
-        module = checkpoint.load_module(config, classes, trust_remote_code)
+        module = checkpoint.load_module(config, dtype, classes, trust_remote_code)
     except (ValueError, TypeError, KeyError, RuntimeError) as error:
         hint = ""
         if is_scaled(rope_parameters(text_config(config))) and "parameter" not in str(error):
@@ -121,16 +121,22 @@ def assign_weights(
     module.eval()
 
 
-def read_weights(module: nn.Module, progress: bool) -> None:
-    """Evaluate the weights a few at a time, so that a conversion never holds the model twice."""
+def read_weights(module: nn.Module, progress: bool, skip: Container[str] = ()) -> None:
+    """Evaluate the weights a few at a time, so that a conversion never holds the model twice.
+
+    `skip` has the paths of any weights that were replaced, and need no reading.
+    """
     pending: list[mx.array] = []
-    weights, total = list(named_parameters(module).values()), weight_bytes(module)
+    weights = {path: w for path, w in named_parameters(module).items() if path not in skip}
+    total, fill = sum(w.nbytes for w in weights.values()), vars(module).pop(FILL_WEIGHT, None)
     options = {"unit": "B", "unit_scale": True, "disable": not progress}
     with tqdm(desc="Loading weights", total=total, **options) as bar:
-        for weight in weights:
+        for count, (path, weight) in enumerate(weights.items(), 1):
+            if fill and weight.size:  # Another pipeline stage's weights are empty.
+                fill(path)
             pending.append(weight)
             size = sum(array.nbytes for array in pending)
-            if size >= min(_MAX_BYTES_AT_ONCE, total / _MIN_READS) or weight is weights[-1]:
+            if size >= min(_MAX_BYTES_AT_ONCE, total / _MIN_READS) or count == len(weights):
                 mx.eval(pending)
                 mx.clear_cache()
                 bar.update(size)

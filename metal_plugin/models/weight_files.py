@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from safetensors import SafetensorError, safe_open
 
@@ -114,9 +114,16 @@ def sample(file: Path, tensors: Sequence[dict[str, Any]]) -> bytes:
         for tensor in tensors:
             parts.append(f"{tensor['dtype']}{tensor['shape']}".encode())
             start, stop = tensor["data_offsets"]
-            for offset in (start, (start + stop) // 2, max(start, stop - _SAMPLE_BYTES)):
-                stream.seek(base + offset)
-                parts.append(stream.read(min(_SAMPLE_BYTES, stop - offset)))
+            parts.append(sample_range(stream, base + start, stop - start))
+    return b"".join(parts)
+
+
+def sample_range(stream: BinaryIO, start: int, size: int) -> bytes:
+    """Return the start, middle and end of a range of a file."""
+    parts = []
+    for offset in (0, size // 2, max(0, size - _SAMPLE_BYTES)):
+        stream.seek(start + offset)
+        parts.append(stream.read(min(_SAMPLE_BYTES, size - offset)))
     return b"".join(parts)
 
 

@@ -25,6 +25,7 @@ from metal_plugin.memory.device import Device, read_device
 from metal_plugin.models.checkpoint import local_checkpoint
 from metal_plugin.models.families.known_drafters import declares_mtp, known_drafter
 from metal_plugin.models.families.mtp import MTP_SIDECARS, has_head_weights
+from metal_plugin.models.gguf.source import read_source
 from metal_plugin.models.headers import model_tensors
 from metal_plugin.models.hf_config import saved_config
 from metal_plugin.models.weight_files import read_header
@@ -121,7 +122,9 @@ def _max_drafts(vllm_config: VllmConfig) -> int:
 def _drafters(model_config: ModelConfig) -> Iterator[Choice]:
     """Yield the networks that could draft for the model, the best first."""
     repo_id, folder = model_config.model, Path(model_config.model)
-    if folder.is_dir():  # Without the Hub, an id has become its folder in the cache.
+    if source := read_source(folder):
+        repo_id = source.repo_id
+    elif folder.is_dir():  # Without the Hub, an id has become its folder in the cache.
         cached = folder.parent.parent.name if folder.parent.name == "snapshots" else ""
         repo_id = cached.removeprefix("models--").replace("--", "/")
     if drafter := known_drafter(repo_id):

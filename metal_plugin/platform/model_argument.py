@@ -4,21 +4,20 @@ import re
 from argparse import Namespace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import NoReturn
 
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import validate_repo_id
 from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.utils import is_cloud_storage, maybe_model_redirect
 
-from metal_plugin.models.user_files import check_downloaded, is_present
+from metal_plugin.models.gguf.names import has_suffix
+from metal_plugin.models.user_files import is_present
 from metal_plugin.platform.folders import (
     check_model_folder,
     check_overrides,
     check_tokenizer_folder,
 )
-from metal_plugin.platform.hub import Hub
+from metal_plugin.platform.gguf_argument import locate_gguf
+from metal_plugin.platform.hub import Hub, is_repo_id
 
 _HUB_URL = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^/]+/[^/?#:]+)[^:]*")
 
@@ -27,7 +26,8 @@ def locate_models(arguments: EngineArgs | Namespace) -> None:
     """Check what the arguments name. Ids become their cached folders if the Hub is out of reach."""
     check_overrides(arguments.hf_overrides)
     hub, given = Hub(arguments.hf_token, arguments.download_dir), str(arguments.model)
-    arguments.model = _locate(given, arguments.revision, hub)
+    has_tokenizer = not (arguments.tokenizer or arguments.skip_tokenizer_init)
+    arguments.model = _locate(given, arguments.revision, hub, has_tokenizer=has_tokenizer)
     if arguments.model != given:
         arguments.served_model_name = arguments.served_model_name or [given]
     if arguments.tokenizer and not arguments.skip_tokenizer_init:
@@ -51,7 +51,9 @@ def locate_models(arguments: EngineArgs | Namespace) -> None:
             adapter.path = hub.locate(adapter.path, None, is_model=False)
 
 
-def _locate(name: str, revision: str | None, hub: Hub, is_model: bool = True) -> str:
+def _locate(
+    name: str, revision: str | None, hub: Hub, is_model: bool = True, has_tokenizer: bool = True
+) -> str:
     if is_cloud_storage(name) or envs.VLLM_USE_MODELSCOPE:
         return name
     if not name.strip():
@@ -59,8 +61,8 @@ def _locate(name: str, revision: str | None, hub: Hub, is_model: bool = True) ->
     name = maybe_model_redirect(name)
     if name.startswith("~/"):  # No shell has expanded it in a --config file or in JSON.
         name = str(Path(name).expanduser())
-    if is_model and _is_gguf(name):
-        _refuse_gguf(name)
+    if is_model and (folder := locate_gguf(name, revision, hub, has_tokenizer)):
+        return str(folder)
     if _is_id(name):
         name = hub.locate(name, revision, is_model)
     elif not Path(name).exists():
@@ -73,32 +75,7 @@ def _locate(name: str, revision: str | None, hub: Hub, is_model: bool = True) ->
 
 
 def _is_id(name: str) -> bool:
-    try:
-        validate_repo_id(name)
-    except HFValidationError:
-        return False
-    return not is_present(Path(name))
-
-
-def _is_gguf(name: str) -> bool:
-    if (path := Path(name)).is_dir():
-        files = (*path.glob("*.gguf"), *path.glob("*/*.gguf"))
-        is_ollamas = (path / "blobs").is_dir() and (path / "manifests").is_dir()
-        return (bool(files) or is_ollamas) and not any(path.glob("*.safetensors"))
-    if path.is_file():
-        check_downloaded(path)
-        with path.open("rb") as file:
-            return file.read(4) == b"GGUF"  # Ollama's blobs have no extension.
-    return bool(re.search(r"([.-]gguf|:[\w.-]+)$", name, re.IGNORECASE))
-
-
-def _refuse_gguf(name: str) -> NoReturn:
-    is_ollamas = re.search(r"^[^/]+:|sha256[-:]|\.ollama", name)
-    raise ValueError(
-        f"metal-plugin does not support GGUF checkpoints, such as {name}"
-        f"{' from Ollama' if is_ollamas else ''}. Pass the Hugging Face id of an MLX build, like "
-        "mlx-community/NAME-4bit, or make one: mlx_lm.convert --hf-path SOURCE --mlx-path FOLDER -q"
-    )
+    return is_repo_id(name) and not has_suffix(name) and not is_present(Path(name))
 
 
 def _why_absent(name: str) -> str:
@@ -111,7 +88,7 @@ def _why_absent(name: str) -> str:
     siblings = [entry.name for entry in path.parent.glob("*")]
     if close := get_close_matches(path.name, siblings, n=1, cutoff=0.75):
         fix = f"Did you mean {path.with_name(close[0])}?"
-    return f"There is no folder {name!r}. {fix}"
+    return f"There is no {'file' if has_suffix(name) else 'folder'} {name!r}. {fix}"
 
 
 def _why_no_model(path: Path) -> str:

@@ -13,6 +13,7 @@ from vllm.lora.request import LoRARequest
 
 from metal_plugin.features.disk_cache import identity, saving
 from metal_plugin.features.disk_cache.writer import Writer
+from metal_plugin.models.checkpoint import open_checkpoint
 from tests.support import disk_cache, poison
 from tests.support.backends import BACKENDS, SHADERS
 from tests.support.disk_cache import HYBRID, caching, crash, drain, entries, release, totals
@@ -29,13 +30,13 @@ def cached(model, folder, backend="portable", **options):
 
 def test_a_digest_sees_one_bit_and_reads_a_file_only_once(checkpoint, tmp_path, monkeypatch):
     folder = shutil.copytree(checkpoint("llama"), tmp_path / "model")
-    before = identity.checkpoint_digests(folder)
-    assert before == identity.checkpoint_digests(checkpoint("llama"))
+    before = identity.checkpoint_digests(open_checkpoint(folder))
+    assert before == identity.checkpoint_digests(open_checkpoint(checkpoint("llama")))
     with monkeypatch.context() as patch:
         patch.setattr(identity, "_read_into", None)
-        assert identity.checkpoint_digests(folder) == before
+        assert identity.checkpoint_digests(open_checkpoint(folder)) == before
     disk_cache.flip_a_bit_in_place(folder / "model.safetensors")
-    assert identity.checkpoint_digests(folder) != before
+    assert identity.checkpoint_digests(open_checkpoint(folder)) != before
 
 
 @slow

@@ -148,7 +148,6 @@ def replace(folder, old, new):
 SPOILED = {
     "is a drafter": lambda f: write_model(f, model_type="gemma4_assistant"),
     "is an adapter": lambda f: replace(f, "config.json", "adapter_config.json"),
-    "is in GGUF": lambda f: replace(f, "model.safetensors", "model-Q4_K_M.gguf"),
     "00002.safetensors is missing": lambda f: replace(
         f, "model.safetensors", "model-00001-of-00002.safetensors"
     ),

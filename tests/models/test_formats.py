@@ -278,12 +278,6 @@ def test_a_format_declared_beside_the_config_is_refused(tmp_path):
     assert_refused(tmp_path, "modelopt FP8")
 
 
-@pytest.mark.parametrize("model", ["{}", "{}/model.gguf", "owner/name-GGUF", "owner/name:Q4_K_M"])
-def test_gguf_is_refused(tmp_path, model):
-    (tmp_path / "model.gguf").write_bytes(b"GGUF")
-    assert_refused(model.format(tmp_path), "GGUF")
-
-
 @pytest.mark.parametrize(
     ("settings", "encode", "message"),
     [

@@ -26,7 +26,7 @@ from metal_plugin.cli.mac_report.checks import NO_GPU, Outcome, verdict
 from metal_plugin.memory.device import gib
 from metal_plugin.models.checkpoint import fetch_checkpoint
 from metal_plugin.models.families.defaults import REPORT_MODEL
-from metal_plugin.models.loading import build_module
+from metal_plugin.models.loading import build_module, read_weights
 from metal_plugin.models.seam import Tier
 from metal_plugin.worker.worker import MetalWorker
 
@@ -105,7 +105,7 @@ def _compare_with_mlx_lm(outputs: Sequence[RequestOutput], vllm_config: VllmConf
     dtype = shim_torch.mlx_dtype(model_config.dtype)
     checkpoint = fetch_checkpoint(vllm_config, model_config)
     module = build_module(checkpoint, dtype, max_model_len=model_config.max_model_len)
-    mx.eval(module.parameters())
+    read_weights(module, progress=False)
     errors = []
     for output in outputs:
         reply, token_ids = output.outputs[0], output.prompt_token_ids

@@ -34,6 +34,7 @@ from metal_plugin.log import logger
 from metal_plugin.memory.device import Device
 from metal_plugin.models.checkpoint import Checkpoint, fetch_checkpoint
 from metal_plugin.models.families.mtp import MTP_SIDECARS
+from metal_plugin.models.gguf.source import read_source
 from metal_plugin.models.interface import Model
 from metal_plugin.upstream import RequestOrigin
 
@@ -76,7 +77,7 @@ class DiskCacheFeature(Feature, KVTransfer):
 
     def load(self, model: Model, checkpoint: Checkpoint, device: Device) -> None:
         self._facts = self._facts or identity.settings(self.vllm_config)
-        self._facts["model"] = identity.checkpoint_digests(checkpoint.folder)
+        self._facts["model"] = identity.checkpoint_digests(checkpoint)
         checkpoint.check()  # It raises if those files are no longer the ones that were loaded.
         self._facts.pop("drafter", None)
         self._num_model_layers = len(model.layers)
@@ -90,7 +91,7 @@ class DiskCacheFeature(Feature, KVTransfer):
             self._drafter = self._drafter or fetch_checkpoint(
                 self.vllm_config, speculative.draft_model_config, MTP_SIDECARS
             )
-            digests = identity.checkpoint_digests(self._drafter.folder)
+            digests = identity.checkpoint_digests(self._drafter)
             self._facts["drafter"] = (speculative.method, digests)
         self._open()
 
@@ -195,7 +196,8 @@ class DiskCacheFeature(Feature, KVTransfer):
                 self._counts = Counter(self._totals())
             options = self.vllm_config.kv_transfer_config.kv_connector_extra_config
             folder, limit = Path(options[config.FOLDER]), options[config.LIMIT]
-            self._store = DiskStore(folder, limit, name, self.model_config.model)
+            source = read_source(Path(model := self.model_config.model))
+            self._store = DiskStore(folder, limit, name, source.files[0] if source else model)
             self._identity = name
             logger.info("Disk cache: up to %.3g GiB in %s", limit / 2**30, folder)
         self.cache = DiskCache(self._prefixes, self._store, pool)

@@ -20,12 +20,14 @@ from metal_plugin import hooks
 from metal_plugin.cache.layers import AttentionLayer, Layer
 from metal_plugin.cache.pool import KVPool
 from metal_plugin.models import weight_files
+from metal_plugin.models.checkpoint import Checkpoint
 from metal_plugin.options import TIER
 
 _FORMAT = 1  # Raise this with any change to the layout of a page, or to the keys.
 _LIBRARIES = ("metal-plugin", "vllm", "mlx", "mlx-lm", "mlx-vlm", "transformers", "pillow")
-# Neither the tokenizer nor the defaults of sampling change what given tokens leave in the cache.
-_UNRELATED = re.compile(r"\.|.*(token|vocab|chat_template|generation_config)")
+# The tokenizer, the defaults of sampling and the place of a GGUF file do not change what given
+# tokens leave in the cache.
+_UNRELATED = re.compile(r"\.|.*(token|vocab|chat_template|generation_config|gguf_source)")
 # These rotary embeddings follow the longest context.
 _FOLLOWS_LENGTH = re.compile(r"long_factor|longrope|dynamic")
 _CHUNK_BYTES = 1 << 20
@@ -70,10 +72,10 @@ def encode(facts: Facts) -> bytes:
     return json.dumps(facts, sort_keys=True, default=str).encode()
 
 
-def checkpoint_digests(folder: Path) -> dict[str, str]:
+def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str]:
     """Return a digest of every byte of each of a checkpoint's weights, configs and code files."""
-    files = weight_files.model_files(folder) + weight_files.sidecar_files(folder, re.compile(""))
-    others = (file for file in folder.iterdir() if file.suffix in (".json", ".py"))
+    files = checkpoint.files()
+    others = (file for file in checkpoint.folder.iterdir() if file.suffix in (".json", ".py"))
     files += [file for file in others if file.is_file() and not _UNRELATED.match(file.name)]
     with ThreadPoolExecutor(4) as threads:
         return dict(zip((f.name for f in files), threads.map(_file_digest, files), strict=True))

@@ -31,8 +31,8 @@ KNOWN_DRAFTERS = {
     },
 }
 # A build of the same weights adds only such words to the name. A fine-tune adds others.
-_FORMAT = r"(-(mlx|\dbit|bf16|fp16|fp8|mxfp[48]|nvfp4|q\d|dwq|optiq))*"
-_BUILDERS = ("mlx-community", "lmstudio-community")
+_FORMAT = r"(-(mlx|\dbit|bf16|fp16|fp8|mxfp[48]|nvfp4|q\d|dwq|optiq|mtp|gguf))*"
+_BUILDERS = ("mlx-community", "lmstudio-community", "ggml-org", "unsloth")
 
 
 def known_drafter(repo_id: str) -> KnownDrafter | None:

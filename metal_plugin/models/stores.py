@@ -7,17 +7,26 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from metal_plugin.models.gguf import ollama
+from metal_plugin.models.gguf.names import first_files, model_stem, models_in
+
 
 def find_checkpoints(models_dirs: Sequence[Path]) -> Iterator[tuple[str, Path]]:
-    """Yield the id and the path of each candidate. Of those with one id, the best comes first."""
+    """Yield the id and the path of each candidate. Of those with one id, the best comes first.
+
+    The path is a folder, the first file of a model in GGUF, or a manifest of Ollama's.
+    """
     for folder in models_dirs:
         if (folder / "config.json").exists():
-            yield folder.name, folder
+            yield from _in_model_folder(folder.name, folder)
+        elif ollama.is_store(folder):
+            yield from ollama.find_manifests(folder)
         else:
             yield from _in_hub_cache(folder)
             yield from _in_folder(folder)
     yield from _in_hub_cache(Path(constants.HF_HUB_CACHE).absolute())
     yield from _in_folder(lm_studio_folder())
+    yield from ollama.find_manifests(ollama.store_folder())
 
 
 def lm_studio_folder() -> Path:
@@ -44,15 +53,28 @@ def _in_hub_cache(cache: Path) -> Iterator[tuple[str, Path]]:
             snapshots = _subfolders(repo / "snapshots")
             snapshots.sort(key=lambda each: (each.name != main, -each.stat().st_mtime))
             for snapshot in snapshots:
-                yield repo.name.removeprefix("models--").replace("--", "/"), snapshot
+                repo_id = repo.name.removeprefix("models--").replace("--", "/")
+                yield from _in_model_folder(repo_id, snapshot)
 
 
 def _in_folder(root: Path) -> Iterator[tuple[str, Path]]:
-    """Yield the folders NAME and OWNER/NAME that have a model's files."""
+    """Yield the GGUF files in `root`, and the models in its folders NAME and OWNER/NAME."""
+    with suppress(OSError):
+        for name in first_files(file.name for file in root.glob("*")):
+            yield model_stem(name), root / name
     for outer in _subfolders(root):
         for folder in [outer] if _has_model_files(outer) else _subfolders(outer):
-            if _has_model_files(folder):
-                yield str(folder.relative_to(root)), folder
+            if _has_model_files(folder) or models_in(folder):
+                yield from _in_model_folder(str(folder.relative_to(root)), folder)
+
+
+def _in_model_folder(name: str, folder: Path) -> Iterator[tuple[str, Path]]:
+    """Yield each model in GGUF as NAME:TAG, and the folder itself unless those are all it has."""
+    files = models_in(folder)
+    if not files or any(folder.glob("*.safetensors")):
+        yield name, folder
+    for tag, file in files.items():
+        yield f"{name}:{tag}", file
 
 
 def _has_model_files(folder: Path) -> bool:
