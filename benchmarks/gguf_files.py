@@ -6,13 +6,14 @@ python -m benchmarks.gguf_files memory FOLDER    # writes a file of 16 GiB there
 
 import argparse
 import ctypes
-import resource
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from math import prod
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import Thread
 
 import gguf
 import mlx.core as mx
@@ -127,23 +128,36 @@ def _write_27b(file: Path) -> None:
         stream.truncate(writer.ggml_pad(stream.tell(), 32) + total)
 
 
+def _own_memory() -> int:
+    """Return the resident memory, less the pages of libraries, which the system can drop."""
+    info = psutil.Process().memory_info()
+    return info.rss - getattr(info, "shared", 0)
+
+
+def _watch(samples: list[int]) -> None:
+    while True:
+        samples.append(_own_memory())
+        time.sleep(0.01)
+
+
 def _load(file: Path) -> None:
-    np.seterr(divide="ignore")  # The decays in a file of zeros have no logarithm.
-    checkpoint, before = open_checkpoint(folder_of(file)), psutil.Process().memory_info().rss
+    warnings.simplefilter("ignore")  # The decays in a file of zeros have no logarithm.
+    checkpoint, samples = open_checkpoint(folder_of(file)), [_own_memory()]
+    Thread(target=_watch, args=(samples,), daemon=True).start()
     started, cpu = time.perf_counter(), time.process_time()
     module = build_module(checkpoint, mx.bfloat16)
     read_weights(module, progress=True)
     size, held = file.stat().st_size, weight_bytes(module)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1024 if psutil.LINUX else 1)
     print(f"File {size / GIB:.2f} GiB, in memory {held / GIB:.2f} GiB, {held / size:.3f} times")
     print(f"Peak above that: MLX {mx.get_peak_memory() - held >> 20} MiB, ", end="")
-    print(f"the process {peak - before - held >> 20} MiB")
+    print(f"the process {max(*samples, _own_memory()) - samples[0] - held >> 20} MiB")
     print(f"{time.perf_counter() - started:.0f} s, {time.process_time() - cpu:.0f} s of CPU")
 
 
 def memory(parent: Path) -> None:
     with TemporaryDirectory(dir=parent) as folder:
         _write_27b(file := Path(folder, "27b-Q4_K_M.gguf"))
+        folder_of(file)  # The front end does this, in its own process.
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
             fresh.submit(_load, file).result()
 

@@ -50,6 +50,10 @@ jobs:
         if: ${{ !cancelled() }}
         timeout-minutes: 45
         run: scripts/test.sh tests/speculate tests/vision tests/pooling tests/speech tests/lora tests/parallel
+      - name: GGUF and the disk cache, which write to the GPU's buffers from the host
+        if: ${{ !cancelled() }}
+        timeout-minutes: 25
+        run: scripts/test.sh tests/gguf tests/disk_cache -m "not slow"
       - name: vllm serve, which fails if the plugin fell back
         if: ${{ !cancelled() }}
         timeout-minutes: 20

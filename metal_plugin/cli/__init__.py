@@ -23,7 +23,7 @@ def main(arguments: list[str] | None = None) -> None:
     doctor = commands.add_parser(
         "doctor", help="check the install and the shaders, and plan a model's memory"
     )
-    doctor.add_argument("model", nargs="?", help="a Hugging Face id or a folder")
+    doctor.add_argument("model", nargs="?", help="a model, as `vllm serve` takes it")
     doctor.add_argument(
         "--mac", type=_parse_gigabytes, metavar="SIZE", help="plan for a Mac of, say, 16GB"
     )

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the benchmark's flags. The numeric ones stay None when the user leaves them out."""
     parser.epilog = "Any other flag after the model goes to vLLM's engine, such as --dtype float16."
     names, add = list(standard_workloads()), parser.add_argument
-    add("model", help="a Hugging Face id or a folder")
+    add("model", help="a model, as `vllm serve` takes it")
     default_names = [name for name, workload in standard_workloads().items() if not workload.text]
     help_text = "default: all but edit, copy and prose, which show what drafts gain"
     add("--workloads", nargs="+", choices=names, default=default_names, help=help_text)

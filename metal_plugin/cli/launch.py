@@ -17,6 +17,7 @@ from metal_plugin.cli import models
 from metal_plugin.cli.agents import AGENTS, Endpoint
 from metal_plugin.cli.serve import DEFAULT_PORT
 from metal_plugin.gateway.catalog import Kind, UnknownModel
+from metal_plugin.models.stores import full_path, gguf_at
 from metal_plugin.network import LOOPBACK
 
 START_SECONDS = 60  # The server has this long to answer. Loading a model has no limit.
@@ -43,7 +44,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         allow_abbrev=False,
     )
     parser.add_argument("agent", choices=AGENTS)
-    parser.add_argument("model", nargs="?", help="a name, an alias or a folder")
+    parser.add_argument("model", nargs="?", help="a name, an alias or a path")
     parser.add_argument("--port", type=int, default=DEFAULT_PORT, help="the server's port")
     parser.add_argument(
         "--api-key", default=os.getenv("VLLM_API_KEY"), help="the server's key, or VLLM_API_KEY"
@@ -90,8 +91,8 @@ def _find_endpoint(options: argparse.Namespace) -> Endpoint:
     elif options.models_dirs or options.config:
         _say("warning: A server is running already, so --models-dir and --config have no effect.")
     served, name = {entry["id"]: entry for entry in listing.body["data"]}, options.model
-    if name and name not in served and Path(name).is_dir():
-        name = str(Path(name).resolve())
+    if name and name not in served and (Path(name).exists() or gguf_at(name)):
+        name = str(full_path(Path(name)))
     if listing.is_front:
         _say(f"Loading {name or 'the default model'}, unless it is running.")
         loaded = _request(options, "/gateway/load", {"model": name} if name else {})
@@ -163,8 +164,8 @@ def _start_server(options: argparse.Namespace) -> _Reply:
     except UnknownModel:
         if not options.model:
             raise
-        models.read_catalog(options, [options.model])  # This raises unless it is a model's folder.
-        flags.append(str(Path(options.model).resolve()))
+        models.read_catalog(options, [options.model])  # This raises unless it is a model's path.
+        flags.append(str(full_path(Path(options.model))))
     log = _log_file(options.port)
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("wb") as output:

@@ -14,8 +14,8 @@ from metal_plugin.log import printable
 from metal_plugin.models.families.kinds import Kind, is_drafter, kind_of, why_not_served
 from metal_plugin.models.gguf import ollama
 from metal_plugin.models.gguf.header import read_settings
-from metal_plugin.models.gguf.names import complete_parts, models_in
-from metal_plugin.models.stores import find_checkpoints
+from metal_plugin.models.gguf.names import complete_parts
+from metal_plugin.models.stores import find_checkpoints, gguf_at, listed_name
 from metal_plugin.models.user_files import read_json
 from metal_plugin.models.weight_files import check_complete
 
@@ -82,8 +82,8 @@ class Catalog:
         if not name:
             return self._default(models)
         wanted = self.config.aliases.get(name, name)
-        if wanted in models:
-            return models[wanted]
+        if model := models.get(wanted) or _spelled(wanted[:_MAX_NAME], models):
+            return model
         wanted = wanted[:_MAX_NAME]
         raise UnknownModel(
             self.left_out.get(wanted)
@@ -143,15 +143,14 @@ class Catalog:
         name = self.config.aliases.get(name, name)
         if name in on_disk:
             return on_disk[name]
-        if name and (path := Path(name).expanduser()).exists():
-            # A file in Hugging Face's cache is a link, and only its own name finds its other parts.
-            path = path.resolve() if path.is_dir() else path.absolute()
-            if not any(path.glob("*.safetensors")) and (files := models_in(path)):
-                path = next(iter(files.values())) if len(files) == 1 else path
+        path = Path(name).expanduser()
+        if name and ((file := gguf_at(str(path))) or path.is_dir()):
             try:
-                return self._read(name.rstrip("/"), path, is_named=True)
+                return self._read(name.rstrip("/"), file or path.resolve(), is_named=True)
             except _LeftOut as reason:
                 raise ValueError(printable(f"{name} {reason}")) from None
+        if model := _spelled(name, on_disk):
+            return model
         raise ValueError(
             self.left_out.get(name)
             or f"{name!r} is neither a folder nor a model on the disk. {self._hint(name)} "
@@ -179,6 +178,12 @@ class Catalog:
         return Model(name, path, size, kind, flags, aliases)
 
 
+def _spelled(name: str, models: dict[str, Model]) -> Model | None:
+    """Return the model in GGUF of whose id `name` is another spelling."""
+    files = {each: model.path for each, model in models.items() if ":" in each}
+    return models.get(listed_name(name, files) or "")
+
+
 def _gguf_bytes(path: Path) -> int:
     """Check what the start of a GGUF file says, and return the size of all its parts."""
     if ollama.is_manifest(path):
@@ -191,8 +196,6 @@ def _gguf_bytes(path: Path) -> int:
 
 def _read_safetensors(folder: Path, flags: Sequence[str], is_named: bool) -> tuple[int, Kind]:
     """Return a checkpoint's size and kind. One that the user named gets the benefit of a doubt."""
-    if not any(folder.glob("*.safetensors")) and (files := models_in(folder)):
-        raise _LeftOut(f"holds several models in GGUF. Name one, such as {min(files.values())}.")
     if not (folder / "config.json").exists():
         is_adapter = (folder / "adapter_config.json").exists()
         raise _LeftOut("is an adapter." if is_adapter else "has no config.json.")

@@ -84,7 +84,8 @@ class Checkpoint(ABC):
     def weights(self, part: re.Pattern[str] | None = None) -> Weights:
         """Return the tensors, as lazy arrays where the format allows that.
 
-        If none of their names matches `part`, those that do are added from files beside them.
+        With `part`, only those whose names match it are sure to be there. If the model's own files
+        have none, they are added from files beside them.
         """
 
     @abstractmethod

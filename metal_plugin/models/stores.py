@@ -1,14 +1,26 @@
 """Finds the places on the disk that may hold a model. Another kind of store is a function here."""
 
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants
 
 from metal_plugin.models.gguf import ollama
-from metal_plugin.models.gguf.names import first_files, model_stem, models_in
+from metal_plugin.models.gguf.header import has_magic
+from metal_plugin.models.gguf.names import (
+    choose_tagged,
+    find_tagged,
+    first_files,
+    has_suffix,
+    model_stem,
+    models_in,
+)
+from metal_plugin.models.user_files import check_downloaded
+
+_HUB_HOST = re.compile(r"^(https?://)?(huggingface|hf)\.co/")
 
 
 def find_checkpoints(models_dirs: Sequence[Path]) -> Iterator[tuple[str, Path]]:
@@ -27,6 +39,57 @@ def find_checkpoints(models_dirs: Sequence[Path]) -> Iterator[tuple[str, Path]]:
     yield from _in_hub_cache(Path(constants.HF_HUB_CACHE).absolute())
     yield from _in_folder(lm_studio_folder())
     yield from ollama.find_manifests(ollama.store_folder())
+
+
+def gguf_at(name: str) -> Path | None:
+    """Return the GGUF file or the manifest that a path names. A folder may have a tag after it."""
+    path, (folder, _, tag) = Path(name), name.rpartition(":")
+    if path.is_file():
+        check_downloaded(path)
+        # Ollama's blobs have no suffix.
+        is_gguf = has_suffix(name) or has_magic(path) or ollama.is_manifest(path.absolute())
+        return full_path(path) if is_gguf else None
+    if path.is_dir():
+        folder, tag = name, ""
+    if not folder or not Path(folder).is_dir():
+        return None
+    if ollama.is_store(Path(folder)):
+        raise ValueError(
+            f"{folder} is Ollama's store. Set OLLAMA_MODELS to it, and pass a model's name as "
+            "`ollama list` shows it."
+        )
+    models = models_in(Path(folder))
+    if not models or (not tag and any(Path(folder).glob("*.safetensors"))):
+        return None
+    return full_path(choose_tagged(folder, models, tag))
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """Return a name without Hugging Face's host and its tag, and the tag."""
+    repo_id, _, tag = _HUB_HOST.sub("", name).partition(":")
+    return repo_id, tag
+
+
+def may_name_gguf(name: str) -> bool:
+    """Return False for a plain Hugging Face id, which means the model's safetensors."""
+    return ":" in name or "/" not in name or name.lower().endswith("-gguf")
+
+
+def listed_name(name: str, files: Mapping[str, Path]) -> str | None:
+    """Return the id, among those of GGUF `files`, of which `name` is a spelling."""
+    if name in files or not may_name_gguf(name):
+        return name if name in files else None
+    repo_id, tag = split_name(name)
+    ids = {each: split_name(each) for each in files}
+    of_repo = {t: each for each, (owner, t) in ids.items() if owner.lower() == repo_id.lower()}
+    by_tag = {t: files[each] for t, each in of_repo.items()}
+    found = find_tagged(by_tag, tag if "/" in repo_id else tag or "latest")
+    return next((each for each in of_repo.values() if files[each] == found), None)
+
+
+def full_path(path: Path) -> Path:
+    """Resolve a model's path. A file keeps its own name, by which its other parts are found."""
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 
 
 def lm_studio_folder() -> Path:
@@ -61,7 +124,8 @@ def _in_folder(root: Path) -> Iterator[tuple[str, Path]]:
     """Yield the GGUF files in `root`, and the models in its folders NAME and OWNER/NAME."""
     with suppress(OSError):
         for name in first_files(file.name for file in root.glob("*")):
-            yield model_stem(name), root / name
+            # A converter leaves its file beside the folder that it was made from.
+            yield name if (root / model_stem(name)).exists() else model_stem(name), root / name
     for outer in _subfolders(root):
         for folder in [outer] if _has_model_files(outer) else _subfolders(outer):
             if _has_model_files(folder) or models_in(folder):

@@ -26,8 +26,8 @@ def locate_models(arguments: EngineArgs | Namespace) -> None:
     """Check what the arguments name. Ids become their cached folders if the Hub is out of reach."""
     check_overrides(arguments.hf_overrides)
     hub, given = Hub(arguments.hf_token, arguments.download_dir), str(arguments.model)
-    has_tokenizer = not (arguments.tokenizer or arguments.skip_tokenizer_init)
-    arguments.model = _locate(given, arguments.revision, hub, has_tokenizer=has_tokenizer)
+    needs_tokenizer = not (arguments.tokenizer or arguments.skip_tokenizer_init)
+    arguments.model = _locate(given, arguments.revision, hub, needs_tokenizer=needs_tokenizer)
     if arguments.model != given:
         arguments.served_model_name = arguments.served_model_name or [given]
     if arguments.tokenizer and not arguments.skip_tokenizer_init:
@@ -52,7 +52,7 @@ def locate_models(arguments: EngineArgs | Namespace) -> None:
 
 
 def _locate(
-    name: str, revision: str | None, hub: Hub, is_model: bool = True, has_tokenizer: bool = True
+    name: str, revision: str | None, hub: Hub, is_model: bool = True, needs_tokenizer: bool = True
 ) -> str:
     if is_cloud_storage(name) or envs.VLLM_USE_MODELSCOPE:
         return name
@@ -61,7 +61,7 @@ def _locate(
     name = maybe_model_redirect(name)
     if name.startswith("~/"):  # No shell has expanded it in a --config file or in JSON.
         name = str(Path(name).expanduser())
-    if is_model and (folder := locate_gguf(name, revision, hub, has_tokenizer)):
+    if is_model and (folder := locate_gguf(name, revision, hub, needs_tokenizer)):
         return str(folder)
     if _is_id(name):
         name = hub.locate(name, revision, is_model)

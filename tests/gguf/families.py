@@ -137,8 +137,8 @@ def their_logits(model, token_ids):
         return model(input_ids=torch.tensor([token_ids]), use_cache=False).logits[0].numpy()
 
 
-def folder_of(file, has_tokenizer=False):
-    return generated_folder(Source(list(map(str, complete_parts(file)))), has_tokenizer, {})
+def folder_of(file, needs_tokenizer=False):
+    return generated_folder(Source(list(map(str, complete_parts(file)))), needs_tokenizer, {})
 
 
 def load(file, dtype=mx.float32):

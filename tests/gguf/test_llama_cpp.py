@@ -190,7 +190,10 @@ def test_smollm2_through_the_server(smol, record_property, name):
         for text in TEXTS:
             reply = httpx.post(f"{server.url}/tokenize", json={"model": "model", "prompt": text})
             assert reply.json()["tokens"] == llama_cpp_tokens(file, text)
-        question = [{"role": "user", "content": "What is the capital of France?"}]
+        # The example keeps so small a model from going on for pages.
+        turns = ("What is the capital of Italy?", "Rome.", "What is the capital of France?")
+        roles = ("user", "assistant", "user")
+        question = [{"role": r, "content": text} for r, text in zip(roles, turns, strict=True)]
         (choice,) = server.client.chat.completions.create(
             model="model", messages=question, temperature=0, max_tokens=100
         ).choices

@@ -24,6 +24,7 @@ from metal_plugin.models.gguf.header import read_header
 from metal_plugin.models.gguf.names import models_by_tag
 from metal_plugin.models.gguf.source import Source, read_source
 from metal_plugin.platform.model_argument import locate_models
+from tests.gateway.disk import write_model
 from tests.gguf.writer import tiny
 from tests.support.arguments import serve_arguments
 
@@ -91,6 +92,7 @@ def test_tags_are_read_from_the_names_that_publishers_use():
         "mtp-a-Q8_0.gguf",
         "a-Q2_K.gguf.part",
         "README.md",
+        *("a.imatrix.gguf", "MTP/a-Q8_0-MTP.gguf", "qwen2.5-7b-fp16-00001-of-00002.gguf"),
     ]
     assert models_by_tag([*tags.values(), *others, tags["Q8_0"].replace("01-of", "02-of")]) == tags
 
@@ -115,6 +117,8 @@ def test_list_and_serve_know_the_same_models_by_the_same_names(home, contents):
     for name, listed in {
         "c": "c:latest",
         blob: "c:latest",
+        "maker/d-GGUF:Q4_0": "hf.co/maker/d-GGUF:Q4_0",
+        "maker/a-GGUF:a-Q8_0": "maker/a-GGUF:Q8_0",
         "maker/a-GGUF": "maker/a-GGUF:Q8_0",
         "hf.co/maker/a-gguf:q8_0": "maker/a-GGUF:Q8_0",
         snapshot: "maker/a-GGUF:Q8_0",
@@ -122,10 +126,16 @@ def test_list_and_serve_know_the_same_models_by_the_same_names(home, contents):
         "maker/b-GGUF:Q4_K_XL": "maker/b-GGUF:UD-Q4_K_XL",
         f"{studio.parent}:Q4_K_XL": "maker/b-GGUF:UD-Q4_K_XL",
     }.items():
-        assert files_of(name) == expected[listed]
-    for named in (studio, studio.parent):
-        assert Catalog(named=[str(named)]).get(None).path == studio
+        assert (
+            files_of(name)
+            == files_of(Catalog(named=[str(name)]).get(None).path)
+            == expected[listed]
+        )
+        assert str(name).startswith("/") or catalog.get(name).id == listed
     assert Catalog(models_dirs=[studio.parent]).get("b-UD-Q4_K_XL").path == studio
+    folder = write_model(studio.with_suffix(""))
+    paths = {m.id: m.path for m in Catalog(models_dirs=[studio.parent]).models.values()}
+    assert (paths[folder.name], paths[studio.name]) == (folder, studio)
 
 
 def test_the_front_says_why_it_leaves_a_file_out(home, contents):
@@ -210,6 +220,13 @@ def test_a_damaged_file_is_named(home, contents, cause):
         ({"general.architecture": "deepseek2"}, "architecture 'deepseek2'"),
         ({"general.architecture": "clip"}, "vision projector"),
         ({"general.type": "adapter"}, "'adapter'"),
+        (
+            {
+                "general.architecture": "gptoss",
+                "blk.0.ffn_gate_up_exps.weight": np.ones(1, np.float32),
+            },
+            "Pull the model again",
+        ),
         ({"qwen3.pooling_type": 3}, "embedding or reranking"),
         ({"qwen3.block_count": 2**30}, "block_count of 1,073,741,824"),
         ({"qwen3.block_count": 3}, "lacks the tensor blk.2."),

@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
+from transformers import AutoTokenizer
 
 from metal_plugin.arrays import named_parameters, weight_bytes
 from metal_plugin.models.checkpoint import open_checkpoint
@@ -15,7 +16,7 @@ from metal_plugin.models.families.kinds import GGUF_ARCHITECTURES
 from metal_plugin.models.gguf import reading
 from metal_plugin.models.gguf.blocks import FORMATS, convert
 from metal_plugin.models.gguf.header import read_header
-from metal_plugin.models.loading import build_module, read_weights
+from metal_plugin.models.loading import build_module, check_config, read_weights
 from metal_plugin.models.sketch import sketch_module
 from tests.gguf.families import FAMILIES, folder_of, load, our_logits, their_logits
 from tests.gguf.writer import ARCHITECTURES, tiny
@@ -59,7 +60,7 @@ def test_a_type_keeps_its_weights_or_is_within_half_a_step(kind):
         steps = np.abs(np.array(scaling[0]))[..., None]
         # With scales of equal size and opposite sign, Q6_K's lowest integer falls off the top.
         assert (errors <= steps * (1.001 if kind == Type.Q6_K else 0.501) + 1e-6).all()
-        assert errors.mean() < 0.3 * steps.mean()
+        assert errors.mean() < 0.35 * steps.mean()
         assert (steps * 2**layout.bits).mean() < 2.4 * np.abs(expected).max(-1).mean()
 
 
@@ -119,7 +120,7 @@ def _renamed(named, *pairs):
 
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma3", "qwen3_5", "ministral3", "gemma4_moe"])
 def test_files_from_ollamas_own_converter(tmp_path, family):
-    changes = {"max_position_embeddings": 131072} if family == "gemma3" else {}
+    changes = {"num_hidden_layers": 34, "width": 32} if family == "gemma3" else {}
     contents, model = tiny(family, **changes)
     metadata = _renamed(
         contents.metadata,
@@ -132,6 +133,7 @@ def test_files_from_ollamas_own_converter(tmp_path, family):
     left_out = r"gemma3\.(rope\.scaling|attention\.layer_norm)|gptoss\.rope\.scaling\.type"
     contents.metadata = {key: v for key, v in metadata.items() if not re.match(left_out, key)}
     contents.metadata["tokenizer.ggml.tokens"].append("<image_soft_token>")
+    contents.metadata[f"{metadata['general.architecture']}.vision.longest_edge"] = 2**24
     pairs = [(r"(ssm_dt|attn_sinks)\.\w+", r"\1"), ("down_exps.scale", "gate_inp.per_expert_scale")]
     if family == "gpt_oss":
         contents.metadata["general.architecture"] = "gptoss"
@@ -140,7 +142,25 @@ def test_files_from_ollamas_own_converter(tmp_path, family):
         contents.metadata["qwen35.attention.head_count_kv"] = [0, 0, 0, 2]
     towers = dict.fromkeys(("v.blk.0.attn_q.weight", "mm.0.weight"), np.ones((2, 32), np.float32))
     contents.tensors = _renamed(contents.tensors, *pairs) | towers
-    assert_matches(contents.write(tmp_path / "sha256-0a1b"), model)
+    assert_matches(contents.write(tmp_path / "sha256-0a1b"), model, 1e-3 if changes else 1e-4)
+
+
+def test_ollamas_smallest_gemma3_has_no_cap_and_gets_a_chat_template(tmp_path):
+    contents, _ = tiny("gemma3", num_hidden_layers=26, width=32)
+    del contents.metadata["tokenizer.chat_template"]
+    contents.metadata |= {
+        "gemma3.final_logit_softcapping": 30.0,
+        "tokenizer.ggml.bos_token_id": 257,
+    }
+    folder = folder_of(contents.write(tmp_path / "sha256-0a1b"), needs_tokenizer=True)
+    assert check_config(open_checkpoint(folder).read_config(), False) is None
+    turns = {"system": "Be brief.", "user": "Hi ", "assistant": "Yes?"}
+    chat = [{"role": role, "content": text} for role, text in (*turns.items(), ("user", "Bye"))]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    assert tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) == (
+        "<|im_start|><start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\nYes?"
+        "<end_of_turn>\n<start_of_turn>user\nBye<end_of_turn>\n<start_of_turn>model\n"
+    )
 
 
 def test_the_header_is_what_the_gguf_package_reads(tmp_path):

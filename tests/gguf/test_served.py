@@ -1,17 +1,22 @@
 """Models in GGUF through the real engine."""
 
+from unittest import mock
+
 import mlx.core as mx
 import numpy as np
 import pytest
+import torch
 from gguf import GGMLQuantizationType as Type
 
 from metal_plugin.arrays import named_parameters
 from metal_plugin.features.disk_cache.identity import checkpoint_digests
 from metal_plugin.models.checkpoint import open_checkpoint
+from metal_plugin.models.gguf.checkpoint import GgufCheckpoint
 from metal_plugin.models.seam import Tier
 from tests.gguf.families import FAMILIES, folder_of, their_logits
 from tests.gguf.writer import tiny
 from tests.support.engine import engine, prompt
+from tests.support.server import serving
 
 
 def check(running, model):
@@ -82,6 +87,33 @@ def test_a_draft_model_in_gguf(tmp_path):
             named_parameters(m) for m in (*running.drafter.modules, running.model.module)
         )
         assert all(mx.array_equal(drafter[path], weight) for path, weight in target.items())
+
+
+@pytest.mark.slow
+def test_pooling_reads_each_weight_once(tmp_path):
+    contents, model = tiny("qwen3", Type.Q8_0)
+    tokens, file = prompt(0, 12), contents.write(tmp_path / "a.gguf")
+    with (
+        mock.patch.object(GgufCheckpoint, "weights", side_effect=AssertionError),
+        engine(file, record=False, runner="pooling", skip_tokenizer_init=False) as running,
+    ):
+        (output,) = running.llm.embed([{"prompt_token_ids": tokens}], use_tqdm=False)
+    last = model.model(torch.tensor([tokens])).last_hidden_state[0, -1]
+    np.testing.assert_allclose(output.outputs.embedding, last / last.norm(), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["--tensor-parallel-size=2", "--pipeline-parallel-size=2"])
+def test_two_workers(tmp_path, flag):
+    contents, model = tiny("qwen3", Type.Q8_0)
+    tokens, file = prompt(0, 12), contents.write(tmp_path / "a.gguf", max_tensors=20)
+    flags = (flag, "--dtype=float32", "--kv-cache-memory-bytes=20M")
+    with serving(file, "portable", *flags) as server:
+        reply = server.client.completions.create(
+            model="model", prompt=tokens, temperature=0, max_tokens=1, logprobs=0
+        )
+    expected = torch.tensor(their_logits(model, tokens)[-1]).log_softmax(-1).max()
+    assert reply.choices[0].logprobs.token_logprobs == [pytest.approx(float(expected), abs=1e-4)]
 
 
 def test_the_disk_cache_follows_every_byte_of_every_part(tmp_path):

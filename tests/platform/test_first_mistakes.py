@@ -79,7 +79,7 @@ def last_words(*words):
 
 @pytest.mark.parametrize("network", ["refuses", "is silent"], indirect=True)
 def test_a_cached_model_is_served_under_its_id_with_no_network(folder, monkeypatch):
-    waits, ask = [], hub.Hub._ask
+    waits, ask = [], hub._within
 
     def timed(*arguments):
         waits.append(-time.monotonic())
@@ -88,7 +88,7 @@ def test_a_cached_model_is_served_under_its_id_with_no_network(folder, monkeypat
         finally:
             waits[-1] += time.monotonic()
 
-    monkeypatch.setattr(hub.Hub, "_ask", timed)
+    monkeypatch.setattr(hub, "_within", timed)
     args = serve_arguments("owner/tiny", "--tokenizer", "owner/tiny")
     assert args.model_tag == args.tokenizer == str(folder)
     assert (args.served_model_name, args.tool_call_parser) == (["owner/tiny"], "hermes")

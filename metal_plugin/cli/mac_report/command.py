@@ -23,6 +23,7 @@ from metal_plugin.backend import VARIABLE, Backend, is_active, selected_backend
 from metal_plugin.cli.mac_report.checks import CHECKS, OUT_OF_REACH, Outcome, Status
 from metal_plugin.cli.mac_report.privacy import Redactor
 from metal_plugin.models.families.defaults import REPORT_MODEL
+from metal_plugin.models.stores import full_path
 from metal_plugin.network import LOOPBACK
 
 FORMAT_VERSION = 1  # Raise this when a documented key is removed, or changes its meaning.
@@ -50,7 +51,7 @@ class Entry(TypedDict):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    help_text = "a Hugging Face id or a folder (default: %(default)s)"
+    help_text = "a model, as `vllm serve` takes it (default: %(default)s)"
     add("model", nargs="?", default=REPORT_MODEL, help=help_text)
     help_text = "the file to write (default: %(default)s)"
     add("--output", type=Path, default="metal-report.json", metavar="FILE", help=help_text)
@@ -68,8 +69,8 @@ def run(options: argparse.Namespace) -> int | str:
         return f"metal-plugin report: {error}"
     model, is_folder = options.model, Path(options.model).exists()
     if is_folder:
-        model = str(Path(model).resolve())
-    elif not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        model = str(full_path(Path(model)))
+    elif not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(:[\w.-]+)?", model):
         return f"metal-plugin report: {model} is neither a folder nor a Hugging Face id."
     redactor = Redactor([model] if is_folder else [])
     notes = [] if is_active() else [f"The plugin is off here, so this used {VARIABLE}={backend}."]

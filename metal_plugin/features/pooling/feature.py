@@ -48,7 +48,7 @@ class PoolingFeature(Feature):
         return loader(self.vllm_config)
 
     def load(self, model: Model, checkpoint: Checkpoint, device: Device) -> PromptPooler:
-        head = load_head(checkpoint.weights(), self.model_config)
+        head = load_head(checkpoint, self.model_config)
         # Run the head once, so that Dense modules which do not fit each other fail at start-up.
         mx.eval(head.parameters(), head(mx.zeros((1, self.model_config.get_hidden_size()))))
         return PromptPooler(head, self.model_config)

@@ -1,5 +1,6 @@
 """What lies between a model's hidden state and its answer: a classifier, or Dense modules."""
 
+import re
 from collections.abc import Mapping
 from enum import Enum
 
@@ -11,11 +12,14 @@ from vllm.tokenizers.registry import cached_tokenizer_from_config
 import shim_torch
 from metal_plugin.features.pooling.sentence_transformers import dense_layers
 from metal_plugin.hooks import Weights
+from metal_plugin.models.checkpoint import Checkpoint
 from metal_plugin.models.configs import Config
 from metal_plugin.models.families.encoders import classifier_parts, is_encoder, without_model_prefix
 from metal_plugin.models.families.rewards import REWARD_LABELS, reward_head
 from metal_plugin.models.hf_config import checkpoint_config, saved_config
 from metal_plugin.models.loading import assign_weights
+
+_DECODER_HEAD = re.compile(r"score\.|lm_head\.|embed_tokens\.")  # A head is made from these.
 
 
 class HeadKind(Enum):
@@ -60,8 +64,8 @@ class Head(nn.Module):
         return x
 
 
-def load_head(stored: Weights, model_config: ModelConfig) -> Head:
-    """Return the model's head, with lazy weights from the checkpoint's `stored` tensors."""
+def load_head(checkpoint: Checkpoint, model_config: ModelConfig) -> Head:
+    """Return the model's head, with lazy weights from the checkpoint."""
     config, kind = checkpoint_config(model_config), head_kind(model_config)
     architecture, hidden_size = model_config.architecture, model_config.get_hidden_size()
     num_labels = REWARD_LABELS.get(architecture, model_config.hf_config.num_labels)
@@ -70,10 +74,12 @@ def load_head(stored: Weights, model_config: ModelConfig) -> Head:
         head, stored = Head({"dense": layers}), {f"dense.{k}": v for k, v in weights.items()}
     elif is_encoder(config):
         head = Head(classifier_parts(config, num_labels, per_token=kind is HeadKind.TOKEN_CLASSES))
-        stored = without_model_prefix(stored)
+        stored = without_model_prefix(checkpoint.weights())
     elif architecture in REWARD_LABELS:
         head = Head({"score": reward_head(hidden_size, num_labels)})
+        stored = checkpoint.weights(_DECODER_HEAD)
     else:
+        stored = checkpoint.weights(_DECODER_HEAD)
         if token_ids := label_token_ids(model_config):
             rows = _lm_head_rows(stored, config, token_ids)
             # With one label for two tokens, the score is the difference of their logits.

@@ -94,7 +94,8 @@ def _check_tensor(name: str, tensor: Tensor, file_size: int) -> None:
         known = {kind.value: kind.name for kind in Type}
         raise ValueError(
             f"{tensor.file} holds {name} in the type {known.get(tensor.type_id, tensor.type_id)}, "
-            "which metal-plugin cannot read. Download another quantization, such as Q4_K_M."
+            "which metal-plugin cannot read. Download a current build in another type, such as "
+            "Q4_K_M."
         )
     block_size, _ = gguf.GGML_QUANT_SIZES[Type(tensor.type_id)]
     if not tensor.shape or not prod(tensor.shape) or tensor.shape[-1] % block_size:

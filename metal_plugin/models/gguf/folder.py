@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import nullcontext, suppress
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -30,7 +31,7 @@ _LIBRARIES = ("metal-plugin", "gguf", "mlx-lm", "transformers")
 
 
 def generated_folder(
-    source: Source, has_tokenizer: bool, sampling: Config, open_file: Opener = open_local
+    source: Source, needs_tokenizer: bool, sampling: Config, open_file: Opener = open_local
 ) -> Path:
     """Return the folder for these files, which is made once. `sampling` overrides their own."""
     stamps = source.download or [(p.stat().st_size, p.stat().st_mtime_ns) for p in source.paths]
@@ -39,7 +40,7 @@ def generated_folder(
         *map(version, _LIBRARIES),
         source.files,
         stamps,
-        has_tokenizer,
+        needs_tokenizer,
         sampling,
     ]
     name = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
@@ -50,7 +51,7 @@ def generated_folder(
         folder.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".", dir=folder.parent) as unfinished:
             try:
-                _write(Path(unfinished), source, contents, has_tokenizer, sampling)
+                _write(Path(unfinished), source, contents, needs_tokenizer, sampling)
             except KeyError as error:
                 raise damaged(contents.file, f"it lacks the setting {error}") from error
             except (UnusableFile, OSError):
@@ -68,7 +69,7 @@ def generated_folder(
 
 
 def _write(
-    folder: Path, source: Source, contents: Contents, has_tokenizer: bool, sampling: Config
+    folder: Path, source: Source, contents: Contents, needs_tokenizer: bool, sampling: Config
 ) -> None:
     config, metadata = model_config(contents), contents.metadata
     weights = find_weights(contents, config)
@@ -78,7 +79,7 @@ def _write(
         if f"general.sampling.{key}" in metadata
     }
     generation |= sampling | {"eos_token_id": eos_token_ids(metadata)}
-    if has_tokenizer:
+    with nullcontext() if needs_tokenizer else suppress(UnusableFile):
         save_tokenizer(contents, folder)
     source.head_weights = [path for path in weights if path.startswith(HEAD_PREFIX)]
     source.has_towers = contents.has_towers

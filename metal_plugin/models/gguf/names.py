@@ -2,20 +2,22 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 from metal_plugin.models.user_files import check_downloaded, is_present
 
+_File = TypeVar("_File", str, Path)
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _QUANTIZATION = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3}(?![a-z0-9]))+|(?:MX|NV)FP4(?:_MOE)?"
     r"|B?FP?(?:16|32))(?![a-z0-9])",
     re.IGNORECASE,
 )
-# These are published beside a model: vision projectors, importance matrices and drafters.
-_NOT_A_MODEL = re.compile(r"\.|.*mmproj|imatrix|(mtp|dflash|eagle3)-", re.IGNORECASE)
+# Hidden files, drafters and vision projectors lie beside a model.
+_NOT_A_MODEL = re.compile(r"(^|/)(\.|(mtp|dflash|eagle3)[-/]|[^/]*mmproj[^/]*$)", re.IGNORECASE)
 
 
 def has_suffix(name: str) -> bool:
@@ -47,9 +49,12 @@ def model_stem(name: str) -> str:
 
 
 def first_files(names: Iterable[str]) -> list[str]:
-    """Return the first file of each model in GGUF among `names`."""
-    models = (n for n in names if has_suffix(n) and not _NOT_A_MODEL.match(PurePosixPath(n).name))
-    return sorted({part_names(name)[0] for name in models})
+    """Return the first file of each model in GGUF among `names`.
+
+    A model that is published both whole and in parts counts once, as the whole file.
+    """
+    firsts = sorted({part_names(name)[0] for name in names if _is_model(name)})
+    return sorted({model_stem(name): name for name in firsts}.values())
 
 
 def models_by_tag(names: Iterable[str]) -> dict[str, str]:
@@ -71,18 +76,30 @@ def models_in(folder: Path) -> dict[str, Path]:
     return {tag: folder / name for tag, name in models_by_tag(names).items()}
 
 
-def choose_tag(owner: str, tags: Iterable[str], wanted: str) -> str:
-    """Return the tag that is `wanted` in any case, or with none wanted, the only one."""
-    tags = list(tags)
-    for spelling in (wanted, f"UD-{wanted}"):
-        for tag in tags:
-            if tag.lower() == spelling.lower() or (not wanted and len(tags) == 1):
-                return tag
-    if not tags:
+def find_tagged(models: Mapping[str, _File], wanted: str) -> _File | None:
+    """Return the file with this tag or whole name, in any case, or with none, the only one."""
+    if not wanted:
+        return next(iter(models.values())) if len(models) == 1 else None
+    by_name = {model_stem(str(file)).lower(): file for file in models.values()}
+    by_name |= {tag.lower(): file for tag, file in models.items()}
+    return by_name.get(wanted.lower()) or by_name.get(f"ud-{wanted.lower()}")
+
+
+def choose_tagged(owner: str, models: Mapping[str, _File], wanted: str) -> _File:
+    """Return the file with the tag `wanted`, or raise an error that lists the tags of `owner`."""
+    if (found := find_tagged(models, wanted)) is not None:
+        return found
+    if not (tags := list(models)):
         raise ValueError(f"{owner} holds no model in GGUF. Check its name.")
     problem = f"has no GGUF file for {wanted}" if wanted else "holds several models in GGUF"
     example = "Q4_K_M" if "Q4_K_M" in tags else tags[0]
     raise ValueError(f"{owner} {problem}. Choose among {', '.join(tags)}, as in {owner}:{example}")
+
+
+def _is_model(name: str) -> bool:
+    # A file that names no quantization is the importance matrix itself.
+    is_matrix = "imatrix" in name.lower() and not _QUANTIZATION.search(name)
+    return has_suffix(name) and not _NOT_A_MODEL.search(name) and not is_matrix
 
 
 def _quantization(name: str) -> str:

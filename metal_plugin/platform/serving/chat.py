@@ -95,6 +95,6 @@ def _check_template(chat: Chat, args: Namespace) -> None:
         logger.warning(
             "%s %s, so chat requests will fail and only completions work. Serve the model's "
             "instruct release, download its chat_template.jinja, or pass --chat-template.",
-            args.model,
+            (args.served_model_name or [args.model])[0],
             problem,
         )
