@@ -15,6 +15,7 @@ from metal_plugin.models.gguf.checkpoint import GgufCheckpoint
 from metal_plugin.models.seam import Tier
 from tests.gguf.families import FAMILIES, folder_of, their_logits
 from tests.gguf.writer import tiny
+from tests.support.disk_cache import caching
 from tests.support.engine import engine, prompt
 from tests.support.server import serving
 
@@ -126,3 +127,15 @@ def test_the_disk_cache_follows_every_byte_of_every_part(tmp_path):
     assert digests("there") == before
     contents.tensors["output.weight"][100, 7] += 1
     assert digests("here") != before
+
+
+@pytest.mark.slow
+def test_a_conversation_comes_back_from_the_disk(tmp_path):
+    contents, model = tiny("qwen3", Type.Q8_0)
+    file, tokens = contents.write(tmp_path / "a.gguf"), prompt(0, 300)
+    with caching(file, tmp_path / "cache") as running:
+        running.generate([tokens])
+    with caching(file, tmp_path / "cache") as running:
+        (output,) = running.generate([tokens], max_tokens=1)
+    assert output.num_cached_tokens == 288
+    assert output.outputs[0].token_ids[0] == their_logits(model, tokens)[-1].argmax()
