@@ -38,9 +38,7 @@ def test_seven_drafts_add_few_launches_and_streams_add_none(name, tuning):
             ) as running,
             accepting(4),
         ):
-            with mock.patch.object(
-                running.feature(Speculator), "choose_num_drafts", return_value={}
-            ):
+            with mock.patch.object(running.feature(Speculator), "plan", return_value=({}, {})):
                 plain = device.launches(decoding(running, 1, 300, temperature=0))
             drafted = []
             with drafts.eager(running, lambda tokens, count: [5] * count):

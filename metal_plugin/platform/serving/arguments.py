@@ -14,6 +14,7 @@ from vllm.logger import configure_logging_from_args
 from metal_plugin.log import logger, one_line
 from metal_plugin.network import LOOPBACK
 from metal_plugin.options import AUTO_DRAFT, SHARE
+from metal_plugin.platform.install import check_install
 from metal_plugin.platform.process import interrupt_start_up
 from metal_plugin.platform.serving.config_file import honour_config_file
 from metal_plugin.platform.serving.network import report_host
@@ -89,6 +90,7 @@ def _finish_arguments(args: Namespace, is_http_server: bool) -> None:
 
     `is_http_server` is False for a command that has no engine, or runs none of our middleware.
     """
+    check_install()  # Some of the modules below import MLX.
     from metal_plugin.platform.model_argument import locate_models
     from metal_plugin.platform.serving.chat import load_chat
     from metal_plugin.platform.serving.idle import watch_idleness
