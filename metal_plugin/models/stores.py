@@ -92,6 +92,11 @@ def full_path(path: Path) -> Path:
     return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 
 
+def cached_repo_id(folder_name: str) -> str:
+    """Return the id of the model that Hugging Face's cache keeps in a folder of this name."""
+    return folder_name.removeprefix("models--").replace("--", "/")
+
+
 def lm_studio_folder() -> Path:
     """Return LM Studio's folder of models, wherever the user has moved it or the app's home."""
     home = Path.home() / ".cache/lm-studio"  # An older install stays there.
@@ -116,8 +121,7 @@ def _in_hub_cache(cache: Path) -> Iterator[tuple[str, Path]]:
             snapshots = _subfolders(repo / "snapshots")
             snapshots.sort(key=lambda each: (each.name != main, -each.stat().st_mtime))
             for snapshot in snapshots:
-                repo_id = repo.name.removeprefix("models--").replace("--", "/")
-                yield from _in_model_folder(repo_id, snapshot)
+                yield from _in_model_folder(cached_repo_id(repo.name), snapshot)
 
 
 def _in_folder(root: Path) -> Iterator[tuple[str, Path]]:

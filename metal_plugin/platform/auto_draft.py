@@ -28,6 +28,7 @@ from metal_plugin.models.families.mtp import MTP_SIDECARS, has_head_weights
 from metal_plugin.models.gguf.source import read_source
 from metal_plugin.models.headers import model_tensors
 from metal_plugin.models.hf_config import saved_config
+from metal_plugin.models.stores import cached_repo_id
 from metal_plugin.models.weight_files import read_header
 from metal_plugin.options import AUTO_DRAFT, AUTO_DRAFTED, COPY_LENGTHS, MAX_DRAFTS
 from metal_plugin.platform.hub import Hub
@@ -126,7 +127,7 @@ def _drafters(model_config: ModelConfig) -> Iterator[Choice]:
         repo_id = source.repo_id
     elif folder.is_dir():  # Without the Hub, an id has become its folder in the cache.
         cached = folder.parent.parent.name if folder.parent.name == "snapshots" else ""
-        repo_id = cached.removeprefix("models--").replace("--", "/")
+        repo_id = cached_repo_id(cached)
     if drafter := known_drafter(repo_id):
         yield Choice(*drafter, f"{drafter.model}, which was published for this model, and copies")
     config = saved_config(model_config)

@@ -25,6 +25,7 @@ from huggingface_hub import (
 from huggingface_hub.utils import validate_repo_id
 
 from metal_plugin.log import logger
+from metal_plugin.models.stores import cached_repo_id
 from metal_plugin.models.weight_files import check_complete
 
 _SECONDS_IF_CACHED = 4  # A model that needs no download waits this long for the Hub.
@@ -138,7 +139,7 @@ class Hub:
 
     def _hint(self, repo_id: str) -> str:
         cached = Path(constants.HF_HUB_CACHE).glob("models--*")
-        known = [path.name.removeprefix("models--").replace("--", "/") for path in cached]
+        known = [cached_repo_id(path.name) for path in cached]
         if "/" not in repo_id:
             known += [path.name for path in Path().iterdir() if path.is_dir()]
         close = get_close_matches(repo_id, set(known) - {repo_id}, n=1, cutoff=0.75)

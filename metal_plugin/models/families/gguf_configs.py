@@ -13,8 +13,9 @@ from transformers.integrations.gguf import get_gguf_config
 from metal_plugin.models.configs import Config
 from metal_plugin.models.gguf.contents import Contents
 from metal_plugin.models.gguf.header import damaged, unsupported
+from metal_plugin.models.rope_config import FULL
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_SLIDING = "sliding_attention"
 _YARN = {
     "original_context_length": "original_max_position_embeddings",
     "yarn_beta_fast": "beta_fast",
@@ -167,7 +168,7 @@ def _layer_types(contents: Contents, period: int) -> list[str]:
     pattern = settings.get("attention.sliding_window_pattern", period)
     if not isinstance(pattern, list):
         pattern = [(index + 1) % pattern for index in range(settings["block_count"])]
-    return [_SLIDING if slides else _FULL for slides in pattern]
+    return [_SLIDING if slides else FULL for slides in pattern]
 
 
 def _gemma(contents: Contents, model_type: str, class_name: str, period: int) -> Config:
@@ -176,7 +177,7 @@ def _gemma(contents: Contents, model_type: str, class_name: str, period: int) ->
     return config | {
         "layer_types": _layer_types(contents, period),
         "sliding_window": settings.get("attention.sliding_window", settings["context_length"]),
-        "rope_parameters": {_FULL: config["rope_parameters"], _SLIDING: local},
+        "rope_parameters": {FULL: config["rope_parameters"], _SLIDING: local},
         "final_logit_softcapping": settings.get("final_logit_softcapping") or None,
     }
 
@@ -199,8 +200,8 @@ def _gemma4(contents: Contents) -> Config:
     # The pairs of features that do not rotate have a huge factor.
     rotated = 0.25 if contents.rope_factors is None else np.mean(contents.rope_factors < 1e6)
     partial = {"rope_type": "proportional", "partial_rotary_factor": float(rotated)}
-    config["rope_parameters"][_FULL] |= partial
-    full = kinds.index(_FULL)
+    config["rope_parameters"][FULL] |= partial
+    full = kinds.index(FULL)
     if per_layer := tensors.get("per_layer_token_embd.weight"):
         config["vocab_size_per_layer_input"] = per_layer.shape[0]
     if settings.get("expert_count"):

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import msgspec
 
+from metal_plugin.models.stores import cached_repo_id
+
 RECORD = "gguf_source.json"
 # Raise this with any change to what a generated folder holds. It is part of the folder's name, so
 # a folder of another version is never opened.
@@ -39,7 +41,7 @@ class Source(msgspec.Struct):
         """The id that the files were published under, if they lie where a download puts them."""
         folders = self.paths[0].parent.parts
         cached = (name for name in folders if name.startswith("models--"))
-        return next(cached, "--".join(folders[-2:])).removeprefix("models--").replace("--", "/")
+        return cached_repo_id(next(cached, "--".join(folders[-2:])))
 
 
 def read_source(folder: Path) -> Source | None:
